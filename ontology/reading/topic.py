@@ -1,0 +1,49 @@
+"""Decide whether a text presents an evasion attack on images."""
+
+from dataclasses import dataclass
+
+from advgen.ontology.reading.cues import any_of, load_cues
+from advgen.ontology.reading.statements import Statement
+
+# The first sentences about the authors' work name the contribution; later ones list side results.
+_LEADING_WEIGHTS = (2.0, 1.5)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    is_attack: bool
+    reason: str
+
+
+def judge_topic(words: str, statements: list[Statement]) -> Verdict:
+    """`words` is the whole normalised abstract: its background also tells the field."""
+    cues = load_cues("topics")
+    if not any_of(cues["field"]).search(words):
+        return Verdict(False, "It does not mention adversarial examples or fooling a model.")
+
+    other_inputs = any_of(cues["other-inputs"]).findall(words)
+    if len(other_inputs) > len(any_of(cues["images"]).findall(words)):
+        commonest = max(other_inputs, key=other_inputs.count)
+        return Verdict(False, f'It is about inputs other than images ("{commonest}").')
+
+    attack_score, attack_sentence = _support(cues["attack"], statements)
+    rivals = [
+        (score * rival["weight"], rival["reason"], sentence)
+        for rival in cues["rivals"]
+        for score, sentence in [_support(rival["says"], statements)]
+    ]
+    rival_score, reason, sentence = max(rivals)
+    if rival_score > attack_score:
+        return Verdict(False, f'{reason}: "{sentence}"')
+    attack_sentence = attack_sentence or _support(cues["mention"], statements)[1]
+    if not attack_sentence:
+        return Verdict(False, "No sentence about its own work presents an attack.")
+    return Verdict(True, f'It presents an evasion attack: "{attack_sentence}"')
+
+
+def _support(phrases: list[str], statements: list[Statement]) -> tuple[float, str]:
+    """The weighted number of statements that hold one of the phrases, and the first of them."""
+    pattern = any_of(phrases)
+    hits = [i for i, statement in enumerate(statements) if pattern.search(statement.affirmed)]
+    score = sum(_LEADING_WEIGHTS[i] if i < len(_LEADING_WEIGHTS) else 1.0 for i in hits)
+    return score, statements[hits[0]].sentence if hits else ""

@@ -1,0 +1,88 @@
+# Is the text an evasion attack on images? terms.yaml explains the notation.
+
+# Looked for in the whole abstract, background included.
+field:
+  - (?<!generative )adversarial(?:ly)?|<fool>|misclassif\w+|perturb\w+|evasion
+  - (?:white|black) box .. <attack>|(?:patch|physical|transfer|query) (?:\w+ )?<attack>
+
+# A text is about other inputs if it has more words of the second list than of the first.
+images:
+  - images?|imagenet|cifar\w*|mnist|pixels?|vision|visual|videos?|cameras?|photos?|faces?|facial
+  - object detect\w+|segmentation|patch(?:es)?|textures?|colou?rs?|yolo\w*|signs?|coco|camouflages?
+other-inputs:
+  - texts?|textual|nlp|natural language|(?:large )?language models?|llms?|words?|sentences?|prompts?
+  - audio|speech|speakers?|voice|acoustic|eeg|ecg|time series|tabular|skelet\w+
+  - malware|intrusion|phishing|spam|network traffic|iot|wireless|protocols?|cyber\w*
+  - graphs?|gnns?|node (?:features?|classification)|recommend\w+ (?:systems?|models?)|recommenders?|quantum|smart grids?
+  - point clouds?|lidar|scannet|mesh(?:es)?|reinforcement learning|rewards?|mujoco|planners?|controllers?|rigid body
+
+# Each statement about the authors' own work votes for the topics whose phrases it holds.
+attack:
+  - <propose> (?:(?!detect|defen|against|robust)\S+ ){0,8}<attack>(?! (?:detect\w+|trees?|benchmark|agnostic))(?<!against adversarial attacks)(?<!to adversarial attacks)
+  - (?:our|proposed|this|new|novel|resulting) (?:(?!against|to |of )\S+ ){0,4}<attack>(?! detect\w+)
+  - <craft> (?:(?!detect|defen|against|robust(?:ness| to))\S+ ){0,8}(?:<adversarial-example>|<perturbation>|patch(?:es)?|camouflages?|attacks?)
+  - (?:<adversarial-example>|perturbation|patch|camouflage) (?:generation|generators?|optimi[sz]ation)
+  - <propose> .. (?:<adversarial-example>|perturbations?|patch(?:es)?)
+  - <fool>|bypass\w*|break(?:s|ing)? .. <defence>|circumvent\w*|hijack\w*|imperson\w+
+  - (?:to|we|can|successfully|for|of|when|by|in) (?:attack|attacking)|attacks? (?:against|on)
+  - success rates?|attack (?:performance|strength|efficacy|effectiveness|efficiency|capabilit\w+)
+  - (?:adversarial|attack|<improve>(?:\sthe)?) transferability|transferable
+  - query (?:efficien\w+|complexity|budgets?)|(?:fewer|number of) queries
+  - (?:is|are) (?:\w+ )?(?:vulnerable|susceptible) to
+
+# With no votes at all, a passing mention in the authors' own statements is enough.
+mention: ['<attack>|<adversarial-example>|<perturbation>']
+
+# The best rival wins if its votes, times its weight, exceed the votes for an attack.
+rivals:
+  - reason: It presents a defence
+    weight: 3
+    says:
+      - (?:(?:we|paper|work) (?:\w+ )?<propose> (?:\S+, )?an?|our|proposed) (?:(?!attack |against|of |to |on |for |that |break|evad|bypass|possible|potential)\S+ ){0,5}(?:defen[cs]e(?! aware)|defensive|countermeasure|purif\w+)
+      - attack agnostic defen[cs]e|patch (?:locali[sz]ation and )?removal
+  - reason: It presents a defence
+    weight: 1.5
+    says:
+      - (?:<propose>|our|proposed|novel|new) (?:(?!attack|against|of |to |break|evad|bypass|possible|potential|more )\S+ ){0,5}(?:<defence>|defensive|countermeasure|purif\w+)
+      - (?:<defence>|defensive) (?:<method>|mechanism|performance) (?:that|which|named|called)|trade offs? between .. (?:accuracy|robustness)
+      - (?:during|through|via|in|with our) adversarial training|(?:restor|recover|rectif)\w+ .. (?:accuracy|correct \w+|predictions?)
+      - (?:to|for|in|of|at|can|and|that) (?:\w+ly )?(?<!difficult to )(?<!hard to )(?<!harder to )(?:defend\w*|protect\w*|fortify|secure|harden|purify)
+      - <improve> (?:(?!attack|of )\S+ ){0,4}(?:robustness|resilience)(?! of (?:the |our )?(?:<adversarial-example>|attack|patch))
+      - (?:robust|robustness|resilient|resilience|resistant) (?:\w+ )?(?:against|to) .. (?:<attack>|<adversarial-example>)
+      - against .. (?:adversarial|adaptive|unseen|white box|such|these) attacks
+      - certif(?:y|ies|iabl[ey]|ication|icates?)|certified (?:robustness|accuracy|training)
+      - provabl[ey] (?:\w+ )?robust\w*|randomized smoothing|formal(?:ly)? verif\w+|verify\w* the robustness
+      - (?:novel|new|our|proposed) (?:\w+ )?adversarial training|(?:clean|benign|adversarial) accuracy
+      - (?:mitigat\w+|reduc\w+ the (?:effect|impact) of) .. (?:<attack>|<adversarial-example>)
+      - (?:achiev\w+|superior|better|higher) .. adversarial robustness|adversarially robust
+  - reason: It detects attacks
+    weight: 1.5
+    says:
+      - (?:detect(?:s|ing)?|detection of|distinguish\w*|identify(?:ing)?|reject\w*) (?:(?!by |with |and )\S+ ){0,3}(?:<adversarial-example>|attacks)
+      - (?:<propose>|our|proposed) (?:(?!against|attack|on |of |to |object|for )\S+ ){0,5}(?:detection (?:<method>|system|methodology)|detector)
+      - (?:attack|adversarial example|adversarial) detection|detection (?:rates?|aucs?)
+  - reason: It is a survey, benchmark or tool
+    weight: 2.5
+    says:
+      - surveys?|(?:we|this paper|this article) (?:\w+ )?reviews?|(?:comprehensive|systematic|literature) (?:review|overview)
+      - (?:<propose>|establish\w*|build\w*) (?:an?|the first) .. (?:benchmark|database|toolbox|library|toolkit|taxonomy)
+      - visuali[sz]ation (?:system|tool)
+  - reason: It attacks training or the model itself, not the input at test time
+    weight: 3
+    says:
+      - poison\w*|backdoor\w*|trojan\w*|train(?:ing)? time attacks?|byzantine|bit flip\w*
+      - (?:modif|manipulat|alter)\w+ (?:to |of )?(?:the )?(?:model )?weights|model manipulation
+  - reason: It is about privacy or model theft
+    weight: 3
+    says:
+      - (?:membership|attribute|property) inference|inference attacks?|(?:model|gradient) inversion|mi attacks?
+      - model (?:extraction|stealing)|differential(?:ly)? priva\w+|gradient leakage|federated
+      - unlearning|fingerprint(?:ing|s)? (?:schemes?|approach)
+  - reason: It is about presentation attacks, not adversarial examples
+    weight: 3
+    says: ['(?:presentation|morphing|replay) attacks?|anti spoofing']
+  - reason: It analyses adversarial examples and presents no attack
+    weight: 1
+    says:
+      - (?:explain\w*|understand\w*|interpret\w*|origin|explanation) .. (?:<adversarial-example>|<attack>|vulnerability)
+      - (?:we|to) (?:\w+ )?(?:analy[sz]e|argue|observe|investigate) .. (?:relation|correlation|connection)\w*
