@@ -16,9 +16,9 @@ specificity:
     - says: ['untargeted|dodging|indiscriminate attacks?|any (?:incorrect|wrong) (?:class|label)']
   static-target:
     - says:
-        - targeted (?:\w+ ){0,3}(?:<attack>|<adversarial-example>|<setting>|captions?|transfer\w*|misclassification|perturbations?|success|fooling)
+        - targeted[,)]? (?:\w+,? ){0,3}(?:<attack>|fashion|class(?:es)?|labels?|effects?|optimi[sz]ation|<adversarial-example>|<setting>|captions?|transfer\w*|misclassification|perturbations?|success|fooling)
         - targeted (?:and|or|as well as) untargeted|untargeted (?:and|or|as well as) targeted
-        - impersonat\w+|(?:and|in|for) target attacks?
+        - impersonat\w+|target identit\w+|target specific classes|(?:and|in|for) target attacks?
       unless: ['(?:the|a) targeted (?:<model>|<object>|regions?|areas?)']
     - says:
         - (?<!according )(?:as|to|into|towards?|predict|output|yield|given) .. (?:target(?:ed)?|desired|chosen|specified|predefined) (?:class(?:es)?|labels?|categor(?:y|ies)|segmentation|outputs?|identity|captions?)
@@ -34,7 +34,7 @@ specificity:
         - hid(?:e|ing),? (?:or |and )?creat\w+|pixels of a (?:chosen|target) class
   confusing-target:
     - says:
-        - (?:mov(?:e|es|ing)|shift(?:s|ing)?|shrink(?:s|ing)?|enlarg\w+|resiz(?:e|es|ing)|displac\w+) (?:(?!of |from |to |and )\S+ ){0,3}(?:objects?|bounding box(?:es)?|pedestrians?|obstacles?)
+        - (?:mov(?:e|es|ing)|shift(?:s|ing)?|shrink(?:s|ing)?|enlarg\w+|resiz(?:e|es|ing)|displac\w+) (?:and \w+ )?(?:(?!of |from |to |and )\S+ ){0,3}(?:objects?|(?:bounding|predicted) box(?:es)?|pedestrians?|obstacles?)
         - (?:distort|alter|chang|modif|manipulat)\w+ (?:the )?(?:estimated|perceived|predicted) (?:distances?|depth|locations?|positions?|size)
         - (?:farther|further|closer) away|(?:tracker|tracking) hijacking|(?:shrink\w*|drift\w*|shifting) (?:attacks?|loss)
         - (?:objects?|vehicles?|cars?|obstacles?) (?:appear|seem|look)s? (?:to be )?(?:farther|further|closer|smaller|larger)
@@ -68,14 +68,14 @@ imperceptibility:
       unless: ['large l(?:[012p]|inf)|beyond .. lp|l[12] (?:loss|regulari\w+)']
   attention:
     - says:
-        - unrestricted|natural looking|naturalistic|naturalness|realistic looking|natural (?:appearance|styles?|perturbations?)
+        - unrestricted|natural looking|naturalistic|naturalness|photo ?realistic (?:\w+ ){0,2}(?:examples|samples)|realistic looking|natural (?:appearance|styles?|perturbations?)
         - perceptual(?:ly)? (?:\w+ )?(?:similarity|quality|distance|metrics?|loss|realistic|similar|aware|constraints?|bound\w*)
         - ssim|lpips|wasserstein (?:distance|ball|threat|adversarial|attacks?)|structural similarity|just noticeable|human visual system
         - semantic(?:ally)? (?:adversarial|attacks?|perturbations?|manipulat\w+|attributes?)|style transfer|colori[sz]ation
         - colou?r (?:transformations?|filters?|shifts?|distributions?|distance|perturbations?)|image colou?rs
         - spatial(?:ly)? transform\w+ (?:based )?(?:<adversarial-example>|<attack>|perturbations?)|(?:adversarial|optimi[sz]\w+ (?:an?|the)) flow fields?|(?:small|adversarial|image) deformations?
         - rotations? and translations?|translations? and rotations?|hue and saturation
-        - (?:visual|photo) ?realism|visually (?:plausible|natural|realistic)|inconspicuous
+        - (?:visual|photo) ?realism|visually (?:plausible|natural|realistic)|inconspicuous(?:ness)?
         - adversarial (?:exposure|blur|rain|haze|weather|shadows?|makeup|morphing|vignetting|relighting)
       unless: [human visual system\.]
   output:
@@ -91,12 +91,12 @@ model-knowledge:
   white-box:
     - says:
         - white box|white (?:and|or) (?:black|gr[ae]y) box
-      unless: ['white box (?:surrogate|substitute|source|models?)|(?:surrogate|substitute|source) white box']
+      unless: ['white box (?:surrogate|substitute|source|models?)|<surrogate>']
     - says: ['(?:full|complete) (?:access to|knowledge of) .. (?:<model>|weights|parameters)']
       decisive: true
   output-transparent:
     - says:
-        - (?<!saliency )score (?:based|and (?:hard label|decision))|soft label
+        - (?<!saliency )score (?:based(?! on)|and (?:hard label|decision))|soft label
         - (?:only|access to|observ\w+|requir\w+|quer\w+|return\w*) ... (?:(?:confidence|prediction|output|probability|class) (?:scores?|probabilit\w+)|logits)
       unless: [white box|diffusion]
   query-limited:
@@ -113,7 +113,7 @@ model-knowledge:
       denies: ['query free|(?:without|no) (?:any )?(?:querying|queries)']
       unless-found: [model-knowledge/query-limited]
     - says:
-        - transfer(?:ability)? based|transfer attacks?|(?:adversarial|black box|targeted|cross \w+) transferability
+        - transfer(?:ability)? based|transfer (?:attacks?|success)|(?:adversarial|black box|targeted|cross \w+) transferability
         - <improve> (?:\S+ ){0,4}transferability|(?:better|higher|stronger|superior|high) transferability|transferability of (?:the )?adversarial
         - transferable,? (?:\S+ ){0,3}(?:<attack>|<adversarial-example>|perturbations?|examples?|performance|samples)
         - <surrogate>
@@ -145,7 +145,7 @@ input-constraint:
     - says:
         - digital(?:ly)? (?:\w+ )?(?:and|or|as well as) (?:in )?(?:the )?(?:physical\w*|real world)
         - physical(?:ly)? (?:\w+ )?(?:and|or|as well as) (?:in )?(?:the )?digital\w*
-        - digital (?:only )?(?:<attack>|<setting>|experiments?|domain|space|world)
+        - digital (?:only )?(?:<attack>|<setting>|experiments?|environments?|world)
       unless: ['(?:extend\w*|from) (?:the )?digital|digital to physical|gap']
   physical:
     - says:
@@ -154,8 +154,9 @@ input-constraint:
         - (?:adversarial|vehicle) camouflages?|camouflage (?:patterns?|generation)
   spatial:
     - says:
-        - patch(?:es)?|stickers?|posters?|graffiti|eyeglass\w*|billboards?|scratches|adversarial (?:fram(?:es?|ing)|t shirts?|cloth\w+|logos?|watermarks?)
+        - patch(?:es)?|stickers?|posters?|graffiti|eyeglass\w*|billboards?|scratches|(?:patterns?|textures?) on (?:the )?cloth\w+|adversarial (?:fram(?:es?|ing)|t shirts?|cloth\w+|logos?|watermarks?)
         - (?:small|local|limited|specific|confined|restricted|tiny) (?:image )?(?:regions?|areas?|parts?|portions?) (?:of|in|within) (?:the|an) (?:\w+ )?(?:image|scene)
+        - (?:attack|perturb\w*|modif\w+) only ... (?:regions?|areas?|background|foreground)
         - locali[sz]ed (?:adversarial )?(?:<perturbation>|<attack>)|mask constrain\w+|attack area
       unless: ['patch (?:wise|embeddings?|tokens?|level)|(?:image|individual|each|all) patch(?:es)?|from other images']
 
@@ -173,7 +174,7 @@ optimization:
     - says:
         - (?<!natural )evolution(?:ary)? (?:\w+ )?(?:algorithms?|strateg\w+|based|attacks?|search|optimi[sz]ation|computation|methods?|approach)
         - differential evolution\w*|genetic (?:algorithms?|programming)|cma es|particle swarm|pso|simulated annealing
-        - random(?:i[sz]ed)? (?:search|walk)|bayesian optimi[sz]ation|(?:rejection|metropolis|probabilistic \w+) sampling|monte carlo tree
+        - random(?:i[sz]ed)? (?:search|walk)|bayesian optimi[sz]ation|(?:rejection|metropolis|biased|probabilistic \w+) sampling|monte carlo tree
     - says: ['randomly sampl\w+|random sampling|local search']
       if-anywhere: ['black box|quer(?:y|ies)']
       unless-found: [model-knowledge/full-black-box, optimization/first-order]
@@ -191,7 +192,7 @@ model-basis:
       if-anywhere: [black box]
       unless-found: [model-knowledge/full-black-box]
   surrogate-model:
-    - says: ['<surrogate>|(?:as|of) (?:the )?(?:substitutes|surrogates)']
+    - says: ['<surrogate>|(?:as|of) (?:the )?(?:substitutes|surrogates)|surrogate gradients?|distilled model']
     - follows-from: [model-knowledge/full-black-box]
 
 data-basis:

@@ -1,6 +1,6 @@
 """Decide whether a text presents an evasion attack on images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from advgen.ontology.reading.cues import any_of, load_cues
 from advgen.ontology.reading.statements import Statement
@@ -26,7 +26,9 @@ def judge_topic(words: str, statements: list[Statement]) -> Verdict:
         commonest = max(other_inputs, key=other_inputs.count)
         return Verdict(False, f'It is about inputs other than images ("{commonest}").')
 
-    attack_score, attack_sentence = _support(cues["attack"], statements)
+    opposed = any_of(cues["opposed"])
+    offensive = [replace(s, affirmed=opposed.sub(";", s.affirmed)) for s in statements]
+    attack_score, attack_sentence = _support(cues["attack"], offensive)
     rivals = [
         (score * rival["weight"], rival["reason"], sentence)
         for rival in cues["rivals"]
@@ -35,7 +37,7 @@ def judge_topic(words: str, statements: list[Statement]) -> Verdict:
     rival_score, reason, sentence = max(rivals)
     if rival_score > attack_score:
         return Verdict(False, f'{reason}: "{sentence}"')
-    attack_sentence = attack_sentence or _support(cues["mention"], statements)[1]
+    attack_sentence = attack_sentence or _support(cues["mention"], offensive)[1]
     if not attack_sentence:
         return Verdict(False, "No sentence about its own work presents an attack.")
     return Verdict(True, f'It presents an evasion attack: "{attack_sentence}"')

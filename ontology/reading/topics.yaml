@@ -2,7 +2,7 @@
 
 # Looked for in the whole abstract, background included.
 field:
-  - (?<!generative )adversarial(?:ly)?|<fool>|misclassif\w+|perturb\w+|evasion
+  - (?<!generative )(?<!non )adversarial(?:ly)?(?! (?:loss|networks?|learning framework))|<fool>|misclassif\w+|perturb\w+|evasion
   - (?:white|black) box .. <attack>|(?:patch|physical|transfer|query) (?:\w+ )?<attack>
 
 # A text is about other inputs if it has more words of the second list than of the first.
@@ -16,6 +16,10 @@ other-inputs:
   - graphs?|gnns?|node (?:features?|classification)|recommend\w+ (?:systems?|models?)|recommenders?|quantum|smart grids?
   - point clouds?|lidar|scannet|mesh(?:es)?|reinforcement learning|rewards?|mujoco|planners?|controllers?|rigid body
 
+# Attacks named like this are the opponent, not the contribution, and give no vote for an attack.
+opposed:
+  - (?:against|robust(?:ness)? to|resilien\w+ to|facing|under|defend\w*|resist\w*|withstand\w*|counter(?:s|ing)?|hinder\w*|mitigat\w+|alleviat\w+|detect(?:s|ing)?|by) (?:(?!we |our )[^ ;,]+ ){0,5}?(?:attacks|adversarial (?:examples|samples|perturbations|patches))
+
 # Each statement about the authors' own work votes for the topics whose phrases it holds.
 attack:
   - <propose> (?:(?!detect|defen|against|robust)\S+ ){0,8}<attack>(?! (?:detect\w+|trees?|benchmark|agnostic))(?<!against adversarial attacks)(?<!to adversarial attacks)
@@ -23,11 +27,12 @@ attack:
   - <craft> (?:(?!detect|defen|against|robust(?:ness| to))\S+ ){0,8}(?:<adversarial-example>|<perturbation>|patch(?:es)?|camouflages?|attacks?)
   - (?:<adversarial-example>|perturbation|patch|camouflage) (?:generation|generators?|optimi[sz]ation)
   - <propose> .. (?:<adversarial-example>|perturbations?|patch(?:es)?)
-  - <fool>|bypass\w*|break(?:s|ing)? .. <defence>|circumvent\w*|hijack\w*|imperson\w+
+  - <fool>|bypass\w*|(?:strong(?:er)?|powerful|effective|efficient) .. attack|(?:reduc|degrad)\w+ (?:the )?(?:robust )?accuracy|break(?:s|ing)? .. <defence>|circumvent\w*|hijack\w*|imperson\w+
   - (?:to|we|can|successfully|for|of|when|by|in) (?:attack|attacking)|attacks? (?:against|on)
   - success rates?|attack (?:performance|strength|efficacy|effectiveness|efficiency|capabilit\w+)
   - (?:adversarial|attack|<improve>(?:\sthe)?) transferability|transferable
   - query (?:efficien\w+|complexity|budgets?)|(?:fewer|number of) queries
+  - no box|<surrogate>
   - (?:is|are) (?:\w+ )?(?:vulnerable|susceptible) to
 
 # With no votes at all, a passing mention in the authors' own statements is enough.
@@ -53,8 +58,15 @@ rivals:
       - certif(?:y|ies|iabl[ey]|ication|icates?)|certified (?:robustness|accuracy|training)
       - provabl[ey] (?:\w+ )?robust\w*|randomized smoothing|formal(?:ly)? verif\w+|verify\w* the robustness
       - (?:novel|new|our|proposed) (?:\w+ )?adversarial training|(?:clean|benign|adversarial) accuracy
-      - (?:mitigat\w+|reduc\w+ the (?:effect|impact) of) .. (?:<attack>|<adversarial-example>)
+      - (?:mitigat\w+|resist\w*|withstand\w*|hinder\w*|thwart\w*|neutrali[sz]\w+|counter(?:s|ing)?|(?:reduc|alleviat|diminish)\w+ the (?:effects?|impact) of) (?:[^ ;,]+ ){0,4}(?:attacks|<adversarial-example>)
+      - (?:remov\w+|eliminat\w+|suppress\w*|denois\w+) (?:the )?adversarial (?:<perturbation>|patch(?:es)?)
       - (?:achiev\w+|superior|better|higher) .. adversarial robustness|adversarially robust
+  # Attack papers speak of robustness too, so it only decides when little else is said.
+  - reason: It is about robustness and presents no attack
+    weight: 0.4
+    says:
+      - robustness|robust (?:accurac\w+|<model>|training|overfitting|generali[sz]ation)
+      - adversarial(?:ly)? train\w+|resilience|(?:standard|natural) accuracy
   - reason: It detects attacks
     weight: 1.5
     says:
@@ -66,17 +78,18 @@ rivals:
     says:
       - surveys?|(?:we|this paper|this article) (?:\w+ )?reviews?|(?:comprehensive|systematic|literature) (?:review|overview)
       - (?:<propose>|establish\w*|build\w*) (?:an?|the first) .. (?:benchmark|database|toolbox|library|toolkit|taxonomy)
+      - evaluation framework|fair comparison|systemati[sz]ation of knowledge
       - visuali[sz]ation (?:system|tool)
   - reason: It attacks training or the model itself, not the input at test time
     weight: 3
     says:
-      - poison\w*|backdoor\w*|trojan\w*|train(?:ing)? time attacks?|byzantine|bit flip\w*
+      - poison\w*|data forging|backdoor\w*|trojan\w*|train(?:ing)? time attacks?|byzantine|bit flip\w*
       - (?:modif|manipulat|alter)\w+ (?:to |of )?(?:the )?(?:model )?weights|model manipulation
   - reason: It is about privacy or model theft
     weight: 3
     says:
       - (?:membership|attribute|property) inference|inference attacks?|(?:model|gradient) inversion|mi attacks?
-      - model (?:extraction|stealing)|differential(?:ly)? priva\w+|gradient leakage|federated
+      - model (?:extraction|stealing)|stealing attacks?|differential(?:ly)? priva\w+|gradient leakage|federated
       - unlearning|fingerprint(?:ing|s)? (?:schemes?|approach)
   - reason: It is about presentation attacks, not adversarial examples
     weight: 3

@@ -39,7 +39,7 @@ comparison:
   - (?:<earlier>) .. <work> (?:that|which)<clause>
   - ^(?:while|whereas|although|though) (?:<earlier>|recent|current|other|most|many)[^,;]{0,200}
   # The outlook that closes many abstracts is no claim either.
-  - (?:future|insights? (?:into|that|for)|we hope|hopefully|urgency of|calls? for|highlight\w* the (?:need|importance))[^;]{0,200}
+  - (?:future|insights? (?:into|that|for)|we hope|hopefully|implications (?:of|for)|urgency of|calls? for|highlight\w* the (?:need|importance))[^;]{0,200}
 
 negation:
   - '(?:not|no(?! box| reference)|never|neither|nor|without|cannot|free of|lacks?|lacking|absence of|(?:remov|eliminat|avoid|obviat)\w+ the (?:need|requirement))<clause>(?:(?:, [^,;:.() ]+(?: [^,;:.() ]+)?){1,3},? (?:or|nor) <clause>)?'
