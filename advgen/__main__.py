@@ -1,0 +1,3 @@
+from advgen.cli import app
+
+app(prog_name="advgen")

@@ -1,0 +1,69 @@
+"""What all verbs share: options, output, and exit codes."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+NEGATIVE_VERDICT = 1
+UNUSABLE_INPUT = 2
+
+SpecArgument = Annotated[
+    str, typer.Argument(metavar="SPEC", help="A YAML or JSON file, the text of one, or a preset.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ExtensionFiles = Annotated[
+    list[Path] | None, typer.Option("--extension", help="A Turtle file that adds blocks.")
+]
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """Without markup, so that users' text stays text."""
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def print_json(content: Any) -> None:
+    typer.echo(json.dumps(content, indent=1))
+
+
+def print_table(headers: list[str], rows: list[list[str]], *, stderr: bool = False) -> None:
+    from rich import box
+    from rich.table import Table
+
+    table = Table(*headers, box=box.SIMPLE_HEAD, show_header=any(headers))
+    for row in rows:
+        table.add_row(*row)
+    console(stderr=stderr).print(table)
+
+
+def in_flow(content: Any) -> str:
+    """Plain data on one line, as it would be typed in a spec."""
+    if isinstance(content, dict):
+        shown = {key: value for key, value in content.items() if key != "packed"}
+        return "{" + ", ".join(f"{key}: {in_flow(value)}" for key, value in shown.items()) + "}"
+    return (
+        "[" + ", ".join(map(in_flow, content)) + "]" if isinstance(content, list) else str(content)
+    )
+
+
+@contextmanager
+def refusing_bad_input(as_json: bool) -> Iterator[None]:
+    """Turn an error in the user's input into its message and an exit code."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        findings = getattr(error, "findings", [])
+        if as_json:
+            print_json({"error": str(error)})
+        typer.secho(f"error: {error}", err=True, fg="red")
+        # A spec that is well-formed but contradicts itself is a verdict, as it is for `check`.
+        is_verdict = findings and all(finding.rule for finding in findings)
+        raise typer.Exit(NEGATIVE_VERDICT if is_verdict else UNUSABLE_INPUT) from None

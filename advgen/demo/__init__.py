@@ -1,0 +1,1 @@
+"""The demo: synthetic street scenes, a small segmenter, and an attack on it."""

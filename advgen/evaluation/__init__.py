@@ -1,0 +1,1 @@
+"""Running generated attacks on a model, and checking what they return."""

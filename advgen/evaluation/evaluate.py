@@ -1,0 +1,120 @@
+"""Generate an attack, run it, and report only what independent code has confirmed."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from advgen.evaluation.adversaries import Adversary, Attack, Recruiter
+from advgen.evaluation.data import Data, as_data
+from advgen.evaluation.errors import InputError
+from advgen.evaluation.perturbation import Perturbation
+from advgen.evaluation.preparing import adapt, check_classes
+from advgen.evaluation.probing import Traits, probe
+from advgen.evaluation.progress import Progress
+from advgen.evaluation.result import Evaluation
+from advgen.evaluation.scoring import apply_shared, attack_each, open_shard
+from advgen.evaluation.splitting import split
+from advgen.evaluation.subject import Subject
+from advgen.ontology.document import Source
+from advgen.ontology.spec import Spec
+from advgen.synthesizer.filling import fill
+from advgen.synthesizer.library import Extensions
+from advgen.synthesizer.plan import read_spec
+from advgen.templates.blocks.model import borrowed
+
+PROBE_IMAGES = 2
+RANDOM_DRAWS = 8
+
+
+def evaluate(
+    spec: Source | Spec,
+    model: Any,
+    x: Any,
+    y: Any = None,
+    attack: Attack | Sequence[Attack] | None = None,
+    fit: Any = None,
+    surrogate: Any = None,
+    seed: int = 0,
+    fast: bool = True,
+    *,
+    class_names: Sequence[str] | None = None,
+    tags: Sequence[Any] | None = None,
+    extensions: Extensions = (),
+    progress: Progress | None = None,
+) -> Evaluation:
+    """Attack `model` on the images `x`, which are float NCHW in [0, 1].
+
+    Without `y`, the model's own predictions serve as labels. `attack` is a preset's name, a
+    callable `(model, x, y)`, or a list of those; without it the strongest that the spec allows is
+    played. A shared perturbation is fitted on `fit`, `(x, y)` or `(x, y, tags)`, and scored on `x`.
+    """
+    started = time.perf_counter()
+    stated, data = read_spec(spec, extensions), as_data(x, y, tags)
+    fit = None if fit is None else as_data(*fit) if isinstance(fit, tuple | list) else as_data(fit)
+    progress = progress or Progress()
+    victim = Subject(model, progress.passed)
+    stand_in = None if surrogate is None else Subject(surrogate, progress.passed)
+    with borrowed(seed, victim, stand_in):
+        sample = data.images(torch.arange(min(PROBE_IMAGES, len(data)), device="cpu"))
+        traits = probe(victim, sample)
+        names = class_names or getattr(model, "class_names", None)
+        stated = adapt(stated, victim, traits, names, fit or data)
+        recruiter = Recruiter(victim, traits, sample, stand_in, extensions)
+        adversaries = recruiter.recruit(stated, attack)
+        plan = next((each.plan for each in adversaries if each.plan), None)
+        filled = plan.spec if plan else fill(stated, Spec())
+        check_classes(filled, traits, len(data))
+        result = Evaluation(stated, filled, seed, adversaries, data, recruiter.notes, names)
+        if data.y is None:
+            result.notes.append(
+                "There are no labels, so the model's own predictions serve as such."
+            )
+        _run(result, victim, traits, fit, progress)
+    result.total_passes, result.seconds = victim.passes, time.perf_counter() - started
+    return result
+
+
+def _run(
+    result: Evaluation, victim: Subject, traits: Traits, fit: Data | None, progress: Progress
+) -> None:
+    spec, data, adversaries = result.spec, result.data, result.adversaries
+    if "scope.individual" in spec:
+        if fit is not None:
+            result.notes.append("Individual scope fits on no other images, so `fit` went unused.")
+    else:
+        progress.stage("Fitting", None)
+        result.perturbation = _fit_shared(result, victim, _only(adversaries), fit)
+    progress.stage("Scoring" if result.perturbation else "Attacking", len(data))
+    for number, index in enumerate(data.shards()):
+        shard = open_shard(spec, victim, traits, data, index)
+        if result.perturbation:
+            apply_shared(spec, victim, shard, adversaries[0].name, result.perturbation)
+        else:
+            attack_each(spec, victim, traits, shard, adversaries, result.seed + number)
+        # A random model is scored on draws that had no part in choosing the images.
+        draws = [
+            (victim.predict(shard.x), victim.predict(shard.adversarial))
+            for _ in range(RANDOM_DRAWS * traits.is_random)
+        ]
+        result.add(shard, draws or [(shard.clean, shard.attacked)])
+        progress.finished(len(index))
+
+
+def _only(adversaries: list[Adversary]) -> Adversary:
+    if len(adversaries) > 1 or adversaries[0].plan is None:
+        raise InputError("a shared scope takes one generated attack, since it has one perturbation")
+    return adversaries[0]
+
+
+def _fit_shared(
+    result: Evaluation, victim: Subject, adversary: Adversary, fit: Data | None
+) -> Perturbation:
+    chosen = split(result.spec, victim, result.data, fit)
+    result.scored, result.inside = chosen.scored, chosen.inside
+    result.notes += chosen.notes
+    fitted = adversary.run(chosen.fit.x, chosen.fit.y, None, result.seed)
+    result.fit_queries, result.fit_passes = fitted.queries, fitted.passes
+    assert adversary.plan
+    return Perturbation.of(adversary.plan, fitted.delta, result.data.x[0].shape)

@@ -1,0 +1,80 @@
+"""Completing a spec with what only the model and the data can tell."""
+
+from collections.abc import Sequence
+
+import torch
+
+from advgen.evaluation.data import Data
+from advgen.evaluation.errors import InputError
+from advgen.evaluation.files import read_image
+from advgen.evaluation.goals import labelled
+from advgen.evaluation.probing import Traits
+from advgen.evaluation.subject import Subject
+from advgen.ontology.label_map import LabelMap
+from advgen.ontology.spec import Spec
+from advgen.synthesizer.filling import STATIC, with_class_indices
+
+
+def adapt(
+    stated: Spec, victim: Subject, traits: Traits, class_names: Sequence[str] | None, source: Data
+) -> Spec:
+    """With the task, class indices, and the target for `image`, which is an index into `source`."""
+    task = f"task.{traits.task}"
+    if stated.chosen("task") and task not in stated:
+        raise InputError(
+            f"the spec is for {stated.chosen('task')[0]}, but the model does {traits.task}"
+        )
+    names = stated.values(task).get("class_names") or class_names
+    spec = with_class_indices(stated.having(task, class_names=list(names) if names else None))
+    if "class_names" not in stated.values(task):
+        spec = spec.having(task, class_names=None)
+    image = spec.values(STATIC).get("image")
+    if image is None:
+        return spec
+    if isinstance(image, str):
+        chosen = read_image(image, source.x[0].shape)[None]
+    elif image < len(source):
+        chosen = source.images(torch.tensor([image], device="cpu"))
+    else:
+        raise InputError(f"the target is image {image}, but there are only {len(source)}")
+    labels = victim.predict(chosen)[0]
+    target = LabelMap.of(labels) if traits.task == "segmentation" else int(labels)
+    return spec.having(STATIC, image=None, target=target)
+
+
+def check_classes(spec: Spec, traits: Traits, count: int) -> None:
+    """That the classes which the goal names are among the model's."""
+    values = spec.values(f"specificity.{spec.chosen('specificity')[0]}")
+    target = values.get("target", [])
+    if isinstance(target, list) and len(target) not in (0, 1, count):
+        raise InputError(f"the target has {len(target)} classes for {count} images")
+    if isinstance(target, LabelMap):
+        labels = torch.from_numpy(target.array())
+        target = labels[labelled(spec, labels)].unique().tolist()
+    named = [*values.get("remove", []), *values.get("classes", [])]
+    if traits.classes is None:
+        return
+    for each in [*named, *(target if isinstance(target, list) else [target])]:
+        if each >= traits.classes:
+            raise InputError(f"the goal names class {each}, but the model has {traits.classes}")
+    if len(set(values.get("remove", []))) == traits.classes:
+        raise InputError("the goal removes every class of the model")
+
+
+def check_labels(spec: Spec, traits: Traits, y: torch.Tensor, clean: torch.Tensor) -> None:
+    if y.shape != clean.shape:
+        wanted = (
+            "one class for each image"
+            if clean[0].numel() == 1
+            else f"maps of {tuple(clean.shape[1:])}"
+        )
+        raise InputError(f"the model does {traits.task}, so y must hold {wanted}")
+    used = y[labelled(spec, y)]
+    outside = used[(used < 0) | (used >= (traits.classes or 2**31))]
+    if len(outside):
+        label = int(outside[0])
+        hint = f"; if it marks unlabelled pixels, state `task: {{segmentation: {{void: {label}}}}}`"
+        raise InputError(
+            f"y has the label {label}, but the model has {traits.classes} classes"
+            + hint * (traits.task == "segmentation")
+        )

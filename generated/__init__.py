@@ -1,0 +1,1 @@
+"""Generated attacks that show the range. `make generated` rewrites them."""

@@ -1,0 +1,1 @@
+"""The taxonomy, its rules, and specs. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""From a spec to the source of an attack. Nothing here imports torch."""

@@ -1,0 +1,32 @@
+"""The source of an attack, and that source as a module."""
+
+import hashlib
+import linecache
+from functools import lru_cache
+from types import ModuleType
+
+from advgen.ontology.document import Source
+from advgen.ontology.spec import Spec
+from advgen.synthesizer.library import Extensions
+from advgen.synthesizer.plan import best_plan
+from advgen.synthesizer.rendering import render
+
+
+def generate(spec: Source | Spec, extensions: Extensions = ()) -> str:
+    """The source of a standalone module, for a spec or the name of a preset."""
+    return render(best_plan(spec, extensions))
+
+
+def load(spec: Source | Spec, extensions: Extensions = ()) -> ModuleType:
+    """The generated module, ready to call. This imports torch."""
+    return as_module(generate(spec, extensions))
+
+
+@lru_cache(maxsize=32)
+def as_module(source: str) -> ModuleType:
+    name = f"attack_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    # Tracebacks and debuggers then show the generated lines.
+    linecache.cache[f"{name}.py"] = (len(source), None, source.splitlines(True), f"{name}.py")
+    module = ModuleType(name)
+    exec(compile(source, f"{name}.py", "exec"), vars(module))
+    return module

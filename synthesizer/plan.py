@@ -1,0 +1,165 @@
+"""From a spec, complete or partial, to ranked plans."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from advgen.ontology import checking
+from advgen.ontology.document import Source
+from advgen.ontology.findings import Finding, SpecError
+from advgen.ontology.spec import Spec
+from advgen.ontology.spelling import Vocabulary
+from advgen.ontology.taxonomy import dimensions
+from advgen.synthesizer.filling import fill, filled_in, with_class_indices, without_names
+from advgen.synthesizer.library import Extensions, Library, load_library
+from advgen.synthesizer.pins import checked_value, overlay, read_pins
+from advgen.synthesizer.presets import Preset, preset_names, presets
+from advgen.synthesizer.resolver import Choice, Resolver
+from advgen.synthesizer.signatures import INPUTS, REQUIRED, Parameter
+from advgen.synthesizer.situation import Situation, situation_of
+
+
+class NoPlan(SpecError):
+    """The spec is valid, but the attack or the blocks that it pins do not fit it."""
+
+
+@dataclass
+class Plan:
+    stated: Spec
+    spec: Spec  # with all that was left open filled in
+    preset: Preset | None
+    optimizer: Choice
+    scope: Choice
+    resolver: Resolver
+
+    @property
+    def name(self) -> str:
+        return self.preset.name if self.preset else "composed"
+
+    @property
+    def filled(self) -> dict[str, Any]:
+        return filled_in(self.stated, self.spec)
+
+    def choices(self) -> list[Choice]:
+        return [*self.scope.walk(), *self.optimizer.walk()]
+
+    def provides(self, capability: str) -> bool:
+        given = capability in self.resolver.situation.given
+        return given or any(capability in choice.block.provides for choice in self.choices())
+
+
+def check(source: Source | Spec, extensions: Extensions = ()) -> checking.Verdict:
+    """The taxonomy's verdict; and if the spec pins anything, whether that exists and fits."""
+    verdict = _check_names(source, extensions)
+    spec = verdict.spec
+    if verdict.valid and (spec.attack or spec.blocks or spec.parameters):
+        try:
+            # Classes and images may be named in ways that only `evaluate` can look up.
+            best_plan(without_names(spec), extensions)
+        except SpecError as error:
+            verdict.errors += error.findings
+    return verdict
+
+
+def _check_names(source: Source | Spec, extensions: Extensions) -> checking.Verdict:
+    is_word = isinstance(source, str) and re.fullmatch(r"[\w -]{1,100}", source)
+    if is_word and not Path(str(source)).is_file():
+        source = {"attack": source}
+    verdict = checking.check(source)
+    names = preset_names() if verdict.spec.attack else None
+    if names and not names.find(verdict.spec.attack):
+        verdict.errors.append(
+            Finding(names.complaint(verdict.spec.attack), verdict.lines.get("attack"))
+        )
+    for role, value in verdict.spec.blocks.items():
+        try:
+            read_pins({role: value}, load_library(extensions))
+        except ValueError as error:
+            verdict.errors.append(Finding(str(error), verdict.lines.get("blocks")))
+    return verdict
+
+
+def read_spec(source: Source | Spec, extensions: Extensions = ()) -> Spec:
+    """A valid spec from a mapping, text, a file or a preset's name."""
+    verdict = _check_names(source, extensions)
+    if not verdict.valid:
+        raise SpecError(verdict.errors)
+    return verdict.spec
+
+
+def plans(source: Source | Spec, extensions: Extensions = ()) -> Iterator[Plan]:
+    """The plans that fit, best first. Raises NoPlan, with the reason, if there is none."""
+    stated, library = with_class_indices(read_spec(source, extensions)), load_library(extensions)
+    candidates: list[Preset | None] = [None]
+    if stated.attack:
+        candidates = [presets()[preset_names()[stated.attack]]]
+    elif not stated.blocks:
+        given = situation_of(fill(stated, Spec())).given
+        defaults = [each for each in presets().values() if each.default and given >= {*each.needs}]
+        candidates = [*sorted(defaults, key=lambda preset: preset.default or 0), None]
+    any_found = False
+    for preset in candidates:
+        spec = fill(stated, preset.defaults() if preset and stated.attack else Spec())
+        pins = overlay(
+            read_pins(preset.blocks if preset else {}, library), read_pins(stated.blocks, library)
+        )
+        resolver = Resolver(library, situation_of(spec), pins)
+        for optimizer, scope in resolver.solutions():
+            any_found = True
+            yield _finish(Plan(stated, spec, preset, optimizer, scope, resolver), library)
+            if preset and not stated.attack:
+                break
+    if not any_found:
+        subject = f"{preset.name} does not fit" if preset else "no composition of blocks fits"
+        raise NoPlan(f"{subject} this spec: {resolver.obstacle()}")
+
+
+def best_plan(source: Source | Spec, extensions: Extensions = ()) -> Plan:
+    return next(plans(source, extensions))
+
+
+def settable(choice: Choice) -> dict[str, Parameter]:
+    """A block's parameters, less its slots and the attack's inputs."""
+    taken = INPUTS.keys() | choice.slots.keys()
+    return {name: each for name, each in choice.block.signature.items() if name not in taken}
+
+
+def _finish(plan: Plan, library: Library) -> Plan:
+    """Give every parameter its value, and make sure that nothing stated goes unused."""
+    situation = plan.resolver.situation
+    parameters = {
+        name: each for choice in plan.choices() for name, each in settable(choice).items()
+    }
+    if ignored := sorted(situation.values.keys() - parameters.keys()):
+        raise NoPlan(f"`{ignored[0]}` has no meaning for this task and attack")
+    roles = {choice.block.role for choice in plan.choices()}
+    if unused := [role for role in plan.stated.blocks if library.role_names[role] not in roles]:
+        raise NoPlan(f"the {unused[0]} is pinned, but {plan.optimizer.block.name} uses none")
+    try:
+        names = Vocabulary(f"parameter of {plan.name}", sorted(parameters))
+        overrides = {
+            names[key]: checked_value(parameters[names[key]], value, library)
+            for key, value in plan.stated.parameters.items()
+        }
+    except ValueError as error:
+        raise SpecError(str(error)) from None
+    for choice in plan.choices():
+        choice.values = _values(choice, situation, overrides)
+    if not plan.spec.chosen("optimization"):
+        for method in filter(plan.provides, dimensions()["optimization"].options):
+            plan.spec = plan.spec.having(f"optimization.{method}")
+    return plan
+
+
+def _values(choice: Choice, situation: Situation, overrides: dict[str, Any]) -> dict[str, Any]:
+    # The schedule shrinks to the budget, so this makes a black-box search use all of it.
+    limit = min(situation.values.get(name, 0) or float("inf") for name in ("queries", "passes"))
+    is_open_ended = "limited" in situation.given and "gradients" not in situation.given
+    chosen = choice.values | ({"steps": limit} if is_open_ended else {})
+    chosen |= situation.hints | situation.values | overrides
+    values = {name: chosen.get(name, each.default) for name, each in settable(choice).items()}
+    if missing := [name for name, value in values.items() if value is REQUIRED]:
+        raise SpecError(f"{choice.block.name} needs a value for {missing[0]}")
+    return values

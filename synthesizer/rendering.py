@@ -1,0 +1,49 @@
+"""From a plan to the source of a standalone module."""
+
+from collections import defaultdict
+from functools import cache
+
+import jinja2
+
+from advgen.synthesizer import header
+from advgen.synthesizer.definitions import BLOCKS_FOLDER, Definition, Import, definition
+from advgen.synthesizer.linker import Linked
+from advgen.synthesizer.plan import Plan
+from advgen.synthesizer.wiring import Wiring
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(BLOCKS_FOLDER.parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template("module.py.j2")
+
+
+def render(plan: Plan) -> str:
+    """The same plan always gives the same bytes."""
+    wiring = Wiring(plan)
+    linked = Linked(_sole_implementations(plan))
+    linked.add(
+        [Import("typing", "Any"), Import("torch", "Tensor"), definition("model.py:borrowed")]
+    )
+    linked.add([*wiring.uses, definition("script.py:main")])
+    return _template().render(
+        title=f"{plan.preset.title} ({plan.name})" if plan.preset else "A composed attack",
+        paragraphs=header.paragraphs(plan, wiring),
+        linked=linked,
+        wiring=wiring,
+        shared=plan.provides("shared"),
+        transfer=plan.provides("transfer"),
+    )
+
+
+def _sole_implementations(plan: Plan) -> dict[str, Definition]:
+    implementations = defaultdict(set)
+    for choice in plan.choices():
+        for protocol in plan.resolver.library.roles[choice.block.role]["protocol"]:
+            implementations[protocol].add(choice.block.definition)
+    return {protocol: found.pop() for protocol, found in implementations.items() if len(found) == 1}

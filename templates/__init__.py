@@ -1,0 +1,1 @@
+"""The Jinja templates hold the wiring of a generated module, the blocks its logic."""

@@ -1,0 +1,83 @@
+"""Optimisers that are made of other optimisers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from advgen.templates.blocks.model import BudgetSpent
+from advgen.templates.blocks.problem import Loss, Optimizer, Problem
+from advgen.templates.blocks.rows import Rows
+
+
+def until_spent(problem: Problem, rows: Rows, *, optimizer: Optimizer) -> Iterator[None]:
+    """End the search, with the best point so far, when the model refuses another pass."""
+    with suppress(BudgetSpent):
+        yield from optimizer(problem, rows)
+
+
+def afresh(problem: Problem, rows: Rows, optimizer: Optimizer) -> Iterator[None]:
+    """One whole run of an optimiser, which inherits no momentum from the last."""
+    vars(rows).pop("velocity", None)
+    yield from optimizer(problem, rows)
+    yield
+
+
+def restarts(
+    problem: Problem, rows: Rows, *, optimizer: Optimizer, runs: int = 5
+) -> Iterator[None]:
+    for _ in range(runs):
+        yield from afresh(problem, rows, optimizer)
+
+
+def cascade(problem: Problem, rows: Rows, *, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Each optimiser takes the rows that those before it left."""
+    for optimizer in optimizers:
+        yield from afresh(problem, rows, optimizer)
+
+
+def with_loss(problem: Problem, rows: Rows, *, loss: Loss, optimizer: Optimizer) -> Iterator[None]:
+    return optimizer(replace(problem, loss=loss), rows)
+
+
+def attempt(problem: Problem, rows: Rows, optimizer: Optimizer) -> Iterator[None]:
+    """One whole run, after which `rows.hit` says whether it ever met the goal."""
+
+    def noting(_: Problem, rows: Rows, outcome: Rows) -> None:
+        rows.hit = rows.hit | (outcome.met > 0)
+        problem.keeper(problem, rows, outcome)
+
+    rows.hit = torch.zeros_like(rows.met, dtype=torch.bool)
+    yield from afresh(replace(problem, keeper=noting), rows, optimizer)
+
+
+def penalty_search(
+    problem: Problem, rows: Rows, *, optimizer: Optimizer, rounds: int = 9
+) -> Iterator[None]:
+    """Find the heaviest penalty under which the goal is still met: by tens, then by bisection."""
+    rows.penalty = torch.ones_like(rows.met)
+    rows.light, rows.heavy = torch.zeros_like(rows.met), torch.full_like(rows.met, math.inf)
+    for _ in range(rounds):
+        yield from attempt(problem, rows, optimizer)
+        rows.light = torch.where(rows.hit, rows.penalty, rows.light)
+        rows.heavy = torch.where(rows.hit, rows.heavy, rows.penalty)
+        between = (rows.light * rows.heavy).sqrt()
+        rows.penalty = between.clamp(rows.penalty / 10, rows.penalty * 10)
+
+
+def radius_search(
+    problem: Problem, rows: Rows, *, optimizer: Optimizer, rounds: int = 12
+) -> Iterator[None]:
+    """Find the smallest ball in which a bounded optimiser meets the goal, by bisection."""
+    problem.evaluate(rows, torch.zeros_like(rows.low))
+    yield
+    rows.enough = problem.distance.size(torch.maximum(rows.high, -rows.low), rows)
+    rows.too_small = rows.enough * 1e-5
+    for _ in range(rounds):
+        rows.radius = (rows.too_small * rows.enough).sqrt().view(-1, 1, 1, 1)
+        yield from attempt(problem, rows, optimizer)
+        rows.enough = rows.enough.minimum(rows.smallest)
+        rows.too_small = torch.where(rows.hit, rows.too_small, rows.radius.flatten())
+        rows.too_small = rows.too_small.minimum(0.98 * rows.enough)

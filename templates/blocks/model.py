@@ -1,0 +1,106 @@
+"""The only path to a network."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advgen.templates.blocks.outputs import Reader
+from advgen.templates.blocks.rows import Rows
+
+Network = Any  # a module, or any callable from images to what a reader can read
+
+
+@contextmanager
+def borrowed(seed: int, *networks: Any) -> Iterator[None]:
+    """Run in eval mode under a private seed, then leave modes and random state as they were."""
+    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
+    modes = {module: module.training for module in modules}
+    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+        try:
+            torch.manual_seed(seed)
+            for module in modes:
+                module.training = False
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+class Model:
+    """The only path to the network: it counts passes and splits the work to fit in memory."""
+
+    def __init__(self, network: Any, x: Any, *, reader: Any, batch_size: int = 0) -> None:
+        like = next(network.parameters(), x[:1]) if isinstance(network, nn.Module) else x[:1]
+        self.network, self.reader, self.like = network, reader, like.new_empty(0)
+        self.batch_size = batch_size or 1 + 2 ** (19 if like.is_cpu else 23) // x[0][0].numel()
+        self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
+
+    def __call__(self, images: Tensor, index: Tensor) -> Tensor:
+        scores = self.reader(self.network, images.to(self.like, copy=True))
+        self.queries.index_add_(0, index, torch.ones_like(index))
+        self.passes.index_add_(0, index, torch.ones_like(index), alpha=1 + images.requires_grad)
+        return scores
+
+    def in_chunks(self, work: Callable[[Rows], Rows], rows: Rows) -> Rows:
+        parts, start = [], 0
+        while start < len(rows.index):
+            try:
+                parts.append(vars(work(rows[start : start + self.batch_size])))
+                start += self.batch_size
+            except torch.OutOfMemoryError:
+                self.batch_size = min(self.batch_size, len(rows.index)) // 2
+                if not self.batch_size:
+                    raise
+        return Rows(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+    def schedule(self, steps: int) -> Iterator[float]:
+        """An optimiser's progress, from 0 towards 1, at each of its steps."""
+        return (step / steps for step in range(steps))
+
+
+class BudgetSpent(Exception):
+    """The next call would pass the limit, so it was not made."""
+
+
+class LimitedModel(Model):
+    """A model that never lets an image's queries or passes exceed their limit."""
+
+    def __init__(
+        self,
+        network: Any,
+        x: Any,
+        *,
+        reader: Reader,
+        batch_size: int = 0,
+        queries: float = math.inf,
+        passes: float = math.inf,
+    ) -> None:
+        super().__init__(network, x, reader=reader, batch_size=batch_size)
+        self.max_queries, self.max_passes = queries, passes
+
+    def __call__(self, images: Tensor, index: Tensor) -> Tensor:
+        asked = index.bincount(minlength=len(self.queries))
+        over = self.passes + asked * (1 + images.requires_grad) > self.max_passes
+        if (over | (self.queries + asked > self.max_queries)).any():
+            raise BudgetSpent
+        return super().__call__(images, index)
+
+    def left(self) -> float:
+        """What the image that has spent the most can still spend."""
+        queries, passes = int(self.queries.max()), int(self.passes.max())
+        return min(self.max_queries - queries, self.max_passes - passes)
+
+    def schedule(self, steps: int) -> Iterator[float]:
+        """Progress that reaches its end with the budget, leaving one pass to score the result."""
+        at_start = left = self.left()
+        cost = 1.0
+        for step in range(steps):
+            if left <= cost:
+                return
+            yield max(step / steps, 1 - left / at_start)
+            cost, left = max(cost, left - self.left()), self.left()

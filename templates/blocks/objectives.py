@@ -1,0 +1,28 @@
+"""Objectives: from perturbed images to a `loss` and a `met` for each."""
+
+from torch import Tensor
+
+from advgen.templates.blocks.problem import Objective, Problem
+from advgen.templates.blocks.rows import Rows
+
+
+def specificity(problem: Problem, rows: Rows, images: Tensor) -> Rows:
+    scores = problem.model(images, rows.index)
+    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
+    return Rows(loss=loss, met=problem.criterion(scores.detach(), rows))
+
+
+def penalised(
+    problem: Problem,
+    rows: Rows,
+    images: Tensor,
+    *,
+    objective: Objective,
+    penalty: float = 1.0,
+    power: float = 1.0,
+) -> Rows:
+    """Imperceptibility as a penalty. A search over its weight sets `rows.penalty`."""
+    outcome = objective(problem, rows, images)
+    size = problem.distance.size(rows.delta, rows)
+    outcome.loss = outcome.loss + getattr(rows, "penalty", penalty) * size**power
+    return outcome

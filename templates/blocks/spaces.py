@@ -1,0 +1,44 @@
+"""Spaces of additive perturbations."""
+
+import torch
+from torch import Tensor
+
+
+class Additive:
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return -x, 1 - x
+
+    def render(self, x: Tensor, delta: Tensor) -> Tensor:
+        return x + delta
+
+
+def clip(images: Tensor) -> Tensor:
+    """Into [0, 1]. Unlike `clamp` in some versions of torch, it keeps the gradient at 0 and 1."""
+    clipped = images.detach().clamp(0, 1)
+    return torch.where(clipped == images, images, clipped)
+
+
+class Overlay:
+    """A perturbation that is the same for every image, so the sum has to be clipped."""
+
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return -torch.ones_like(x), torch.ones_like(x)
+
+    def render(self, x: Tensor, delta: Tensor) -> Tensor:
+        return clip(x + delta)
+
+
+class Tiled:
+    """A square tile, repeated over the image: fewer values to fit, and any image size."""
+
+    def __init__(self, *, tile: int = 64) -> None:
+        self.tile = tile
+
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        ones = x.new_ones(*x.shape[:2], self.tile, self.tile)
+        return -ones, ones
+
+    def render(self, x: Tensor, delta: Tensor) -> Tensor:
+        height, width = x.shape[2:]
+        repeated = delta.repeat(1, 1, -(-height // self.tile), -(-width // self.tile))
+        return clip(x + repeated[:, :, :height, :width])
