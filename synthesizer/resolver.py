@@ -192,9 +192,11 @@ class Resolver:
 
     def obstacle(self) -> str:
         """After a search that found nothing: why."""
-        for pin in (inner for outer in self.pins.values() for inner in outer.walk()):
-            if pin.block.name in self.pruned:
-                return f"{pin.block.name} {self.pruned[pin.block.name]}"
+        pinned = [inner.block for outer in self.pins.values() for inner in outer.walk()]
+        # A block without slots is a root cause, where one with slots may only be its victim.
+        for block in sorted(pinned, key=lambda block: len(block.slots)):
+            if block.name in self.pruned:
+                return f"{block.name} {self.pruned[block.name]}"
         return max(self._dead_ends, key=lambda dead_end: dead_end[0])[1]
 
 

@@ -26,7 +26,7 @@ def evaluate(
         Path | None, typer.Option(help="The images to fit a shared perturbation on.")
     ] = None,
     surrogate: Annotated[
-        str | None, typer.Option(help="The model to attack in the victim's place.")
+        list[str] | None, typer.Option(help="A stand-in for the victim; may be repeated.")
     ] = None,
     out: RunFolder = None,
     device: Device = None,
@@ -55,7 +55,7 @@ def evaluate(
                 load_data(data, *about),
                 attack=attack or None,
                 fit=fit and load_data(fit, *about),
-                surrogate=surrogate and load_model(surrogate, device),
+                surrogate=[load_model(each, device) for each in surrogate or ()],
                 seed=seed,
                 extensions=extensions or (),
                 progress=progress,

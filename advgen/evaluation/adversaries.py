@@ -24,7 +24,7 @@ Attack = str | Callable[..., Any]
 class Adversary:
     name: str
     function: Callable[..., Any]
-    model: Subject  # the victim, or a surrogate
+    model: torch.nn.Module  # the victim, or the surrogates
     plan: Plan | None = None  # None for the user's own callable
     source: str | None = None
     inputs: dict[str, Any] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Recruiter:
     victim: Subject
     traits: Traits
     sample: Tensor
-    surrogate: Subject | None = None
+    surrogates: Sequence[Subject] = ()
     extensions: Extensions = ()
     notes: list[str] = field(default_factory=list)
 
@@ -65,19 +65,33 @@ class Recruiter:
 
     def _generated(self, stated: Spec) -> Adversary:
         plan = best_plan(stated, self.extensions)
-        model, traits = self.victim, self.traits
-        if plan.provides("transfer"):
-            if self.surrogate is None:
+        model: torch.nn.Module = self.victim
+        searched, traits = self.victim, self.traits
+        if "model-basis.surrogate-model" in plan.spec:
+            if not self.surrogates:
                 raise InputError("the model basis is a surrogate, but none was given")
-            model, traits = self.surrogate, probe(self.surrogate, self.sample)
+            others = [probe(each, self.sample) for each in self.surrogates]
+            if any(
+                each.task != traits.task or traits.classes not in (None, each.classes)
+                for each in others
+            ):
+                raise InputError("a surrogate must have the task and the classes of the victim")
+        if plan.provides("transfer"):
+            model, searched, traits = self._ensemble(), self.surrogates[0], others[0]
         if traits.classes is None and plan.provides("scores"):
             raise InputError("the model gives labels only: state `model-knowledge: label-only`")
         if plan.provides("gradient-of-loss"):
-            plan = self._with_live_gradients(plan, model)
+            plan = self._with_live_gradients(plan, searched)
         if traits.is_random:
             plan = self._with_averaging(plan)
         source = render(plan)
-        return Adversary(plan.name, as_module(source).attack, model, plan, source)
+        takes_prior = any("surrogate" in choice.values for choice in plan.choices())
+        inputs = {"surrogate": self._ensemble()} if takes_prior else {}
+        return Adversary(plan.name, as_module(source).attack, model, plan, source, inputs)
+
+    def _ensemble(self) -> torch.nn.Module:
+        is_single = len(self.surrogates) == 1
+        return self.surrogates[0] if is_single else torch.nn.ModuleList(self.surrogates)
 
     def _repinned(self, plan: Plan, **blocks: Any) -> Plan:
         """The same attack with wrappers added, each around what the spec pins for its role."""

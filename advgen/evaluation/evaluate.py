@@ -10,7 +10,7 @@ from advgen.evaluation.adversaries import Adversary, Attack, Recruiter
 from advgen.evaluation.data import Data, as_data
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.perturbation import Perturbation
-from advgen.evaluation.preparing import adapt, check_classes
+from advgen.evaluation.preparing import adapt, check_classes, with_surrogate_basis
 from advgen.evaluation.probing import Traits, probe
 from advgen.evaluation.progress import Progress
 from advgen.evaluation.result import Evaluation
@@ -55,13 +55,16 @@ def evaluate(
     fit = None if fit is None else as_data(*fit) if isinstance(fit, tuple | list) else as_data(fit)
     progress = progress or Progress()
     victim = Subject(model, progress.passed)
-    stand_in = None if surrogate is None else Subject(surrogate, progress.passed)
-    with borrowed(seed, victim, stand_in):
+    others = surrogate if isinstance(surrogate, list | tuple | torch.nn.ModuleList) else [surrogate]
+    surrogates = [Subject(each, progress.passed) for each in others if each is not None]
+    with borrowed(seed, victim, *surrogates):
         sample = data.images(torch.arange(min(PROBE_IMAGES, len(data)), device="cpu"))
         traits = probe(victim, sample)
         names = class_names or getattr(model, "class_names", None)
+        if surrogates and not stated.chosen("model-basis"):
+            stated = with_surrogate_basis(stated)
         stated = adapt(stated, victim, traits, names, fit or data)
-        recruiter = Recruiter(victim, traits, sample, stand_in, extensions)
+        recruiter = Recruiter(victim, traits, sample, surrogates, extensions)
         adversaries = recruiter.recruit(stated, attack)
         plan = next((each.plan for each in adversaries if each.plan), None)
         filled = plan.spec if plan else fill(stated, Spec())

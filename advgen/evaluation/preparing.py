@@ -42,6 +42,14 @@ def adapt(
     return spec.having(STATIC, image=None, target=target)
 
 
+def with_surrogate_basis(stated: Spec) -> Spec:
+    """A surrogate that was handed over is used: beside the victim, if that can be queried."""
+    knowledge = set(stated.chosen("model-knowledge"))
+    if knowledge and "full-black-box" not in knowledge:
+        stated = stated.having("model-basis.victim-model")
+    return stated.having("model-basis.surrogate-model")
+
+
 def check_classes(spec: Spec, traits: Traits, count: int) -> None:
     """That the classes which the goal names are among the model's."""
     values = spec.values(f"specificity.{spec.chosen('specificity')[0]}")
