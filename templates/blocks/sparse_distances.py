@@ -1,0 +1,40 @@
+"""The L0 norms: how many values, or how many pixels, have changed."""
+
+import torch
+from torch import Tensor
+
+from advgen.templates.blocks.distances import room_towards
+from advgen.templates.blocks.rows import Rows
+
+
+def among_largest(worth: Tensor, count: Tensor) -> Tensor:
+    """Marks the `count` largest entries of each row. A fraction rounds down; ties never add any."""
+    order = worth.flatten(1).argsort(dim=1, descending=True)
+    chosen = torch.arange(1, order.shape[1] + 1, device=order.device) <= count.view(-1, 1)
+    return torch.zeros_like(chosen).scatter_(1, order, chosen).view(worth.shape)
+
+
+class L0:
+    def pooled(self, values: Tensor) -> Tensor:
+        """The sum over each unit that the norm counts."""
+        return values
+
+    def size(self, delta: Tensor, rows: Rows) -> Tensor:
+        return self.pooled(delta.abs()).count_nonzero((1, 2, 3)).to(delta.dtype)
+
+    def project(self, delta: Tensor, rows: Rows) -> Tensor:
+        # Keep the units that, once inside the box, come closer to `delta` than zero does by most.
+        inside = delta.clamp(rows.low, rows.high)
+        return inside * among_largest(self.pooled(inside * (2 * delta - inside)), rows.radius)
+
+    def steepest(self, gradient: Tensor, delta: Tensor, rows: Rows) -> Tensor:
+        # Towards the best corner of ball and box. No step has size one in a norm that ignores
+        # scale, so this is scaled for a quarter of a radius to carry a value to its bound.
+        room = room_towards(-gradient, rows)
+        chosen = among_largest(self.pooled(gradient.abs() * room), rows.radius)
+        return -4 * gradient.sign() * room * chosen / rows.radius.clamp(min=1)
+
+
+class PixelL0(L0):
+    def pooled(self, values: Tensor) -> Tensor:
+        return values.sum(1, keepdim=True)
