@@ -73,6 +73,10 @@ class Resolver:
         self.pruned: dict[str, str] = {}
         self._dead_ends: list[tuple[int, str]] = []
         self._prune()
+        self._pinned = [inner.block for outer in pins.values() for inner in outer.walk()]
+        # A wrapper may be called for by a pinned block whose slot comes later.
+        self._foreseen = frozenset().union(*(block.requires for block in self._pinned))
+        self._foreseen -= frozenset().union(*(block.provides for block in self._pinned))
         self._viable = {
             role: [block for block in library.of_role(role) if block.name not in self.pruned]
             for role in library.roles
@@ -126,10 +130,11 @@ class Resolver:
 
     def _steps(self, state: _State, depth: int) -> Iterator[_Step]:
         role, pin, after_rank = state.open[0]
+        wanted = state.need | (self._foreseen - state.have)
         wrappers = [
             block
             for block in self._viable[role]
-            if block.wraps and block.provides & state.need and block.rank > after_rank
+            if block.wraps and block.provides & wanted and block.rank > after_rank
         ]
         fillers = [pin.block] if pin else [block for block in self._viable[role] if not block.wraps]
         if not fillers:
@@ -159,7 +164,7 @@ class Resolver:
             names += [slot.name] * len(added)
             openings += added
         have = state.have | block.provides
-        met = block.provides & state.need
+        met = block.provides & (state.need | (self._foreseen - state.have))
         after = _State(
             (*openings, *state.open[1:]),
             have,
@@ -192,9 +197,8 @@ class Resolver:
 
     def obstacle(self) -> str:
         """After a search that found nothing: why."""
-        pinned = [inner.block for outer in self.pins.values() for inner in outer.walk()]
         # A block without slots is a root cause, where one with slots may only be its victim.
-        for block in sorted(pinned, key=lambda block: len(block.slots)):
+        for block in sorted(self._pinned, key=lambda block: len(block.slots)):
             if block.name in self.pruned:
                 return f"{block.name} {self.pruned[block.name]}"
         return max(self._dead_ends, key=lambda dead_end: dead_end[0])[1]

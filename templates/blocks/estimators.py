@@ -7,16 +7,18 @@ from advgen.templates.blocks.problem import Estimator, Problem
 from advgen.templates.blocks.rows import Rows
 
 
-def backprop(problem: Problem, rows: Rows, delta: Tensor) -> Rows:
-    def with_gradient(rows: Rows) -> Rows:
-        with torch.enable_grad():
-            rows.delta = rows.delta.detach().requires_grad_()
-            outcome = problem.judge(rows)
-            (gradient,) = torch.autograd.grad(outcome.loss.sum(), rows.delta)
-        gradient = gradient.nan_to_num(0, 1e9, -1e9)
-        return Rows(loss=outcome.loss.detach(), met=outcome.met, gradient=gradient)
+def differentiate(problem: Problem, rows: Rows) -> Rows:
+    with torch.enable_grad():
+        rows.delta = rows.delta.detach().requires_grad_()
+        outcome = problem.judge(rows)
+        (gradient,) = torch.autograd.grad(outcome.loss.sum(), rows.delta)
+    return Rows(
+        loss=outcome.loss.detach(), met=outcome.met, gradient=gradient.nan_to_num(0, 1e9, -1e9)
+    )
 
-    return problem.measure(rows, delta, with_gradient)
+
+def backprop(problem: Problem, rows: Rows, delta: Tensor) -> Rows:
+    return problem.measure(rows, delta, lambda chunk: differentiate(problem, chunk))
 
 
 def momentum(

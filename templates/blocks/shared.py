@@ -36,11 +36,13 @@ class Minibatches:
     def advance(self, problem: Problem) -> None:
         self.current = None
 
+    def next_images(self, problem: Problem) -> Rows:
+        if not self.waiting:
+            self.waiting = [*torch.randperm(len(problem.x), device="cpu").split(self.minibatch)]
+        return problem.load(self.waiting.pop(0))
+
     def batches(self, problem: Problem) -> Iterator[Rows]:
-        if self.current is None:
-            if not self.waiting:
-                self.waiting = [*torch.randperm(len(problem.x), device="cpu").split(self.minibatch)]
-            self.current = problem.load(self.waiting.pop(0))
+        self.current = self.current or self.next_images(problem)
         yield self.current
 
 

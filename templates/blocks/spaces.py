@@ -35,10 +35,18 @@ class Tiled:
         self.tile = tile
 
     def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        ones = x.new_ones(*x.shape[:2], self.tile, self.tile)
+        ones = torch.ones_like(x[:, :, : self.tile, : self.tile])
         return -ones, ones
 
     def render(self, x: Tensor, delta: Tensor) -> Tensor:
         height, width = x.shape[2:]
-        repeated = delta.repeat(1, 1, -(-height // self.tile), -(-width // self.tile))
+        repeated = delta.repeat(1, 1, -(-height // delta.shape[2]), -(-width // delta.shape[3]))
         return clip(x + repeated[:, :, :height, :width])
+
+
+class Strips(Tiled):
+    """A strip of full height, repeated sideways: street scenes vary mostly with height."""
+
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        ones = torch.ones_like(x[..., : self.tile])
+        return -ones, ones

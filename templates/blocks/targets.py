@@ -35,6 +35,11 @@ def towards(labels: Tensor, weight: Tensor) -> Rows:
     return Rows(labels=labels, sign=-weight.new_ones(len(labels), 1, 1), weight=weight)
 
 
+def fixed(labels: Tensor, weight: Tensor) -> Rows:
+    """Towards labels that stay where they are if the scene moves."""
+    return Rows(**vars(towards(labels, weight)), fixed=labels.new_ones(len(labels)))
+
+
 def static_class(problem: Problem, rows: Rows, *, target: int | Sequence[int] | Tensor) -> Rows:
     """Towards one class, or towards a class for each image."""
     classes = torch.as_tensor(target, device=rows.x.device).long().flatten()
@@ -55,20 +60,20 @@ def static_map(
         raise ValueError(f"the target is {tuple(labels.shape)}, not {tuple(rows.x.shape[2:])}")
     labels = labels.expand_as(rows.x[:, 0])
     counts = (labels >= 0) & (labels != void) & (labels != 255)
-    return towards(labels * counts, shares(counts))
+    return fixed(labels * counts, shares(counts))
 
 
 def prediction_for(problem: Problem, rows: Rows, *, image: int) -> Rows:
     """Towards what the model predicts for one of the images."""
     chosen = Rows(x=problem.x[image : image + 1].to(rows.x), index=rows.index.new_tensor([image]))
     labels = problem.predict(chosen).expand(len(rows.x), -1, -1)
-    return towards(labels, shares(torch.ones_like(labels)))
+    return fixed(labels, shares(torch.ones_like(labels)))
 
 
-def edited(before: Tensor, after: Tensor, focus: float) -> Rows:
+def editing(labels: Tensor, edited: Tensor, focus: float) -> Rows:
     """Towards an edited prediction. However few the edited pixels are, they weigh `focus`."""
-    changed = after != before
-    return towards(after, shares(focus * shares(changed) + (1 - focus) * shares(~changed)))
+    weight = shares(focus * shares(edited) + (1 - focus) * shares(~edited))
+    return Rows(**vars(towards(labels, weight)), edited=edited)
 
 
 def remove_regions(
@@ -80,7 +85,17 @@ def remove_regions(
     filled = torch.stack(list(map(nearest_label, before, ~gone, gone)))
     # An image that shows nothing else has no neighbour to fill from.
     other = min(set(range(len(remove) + 1)) - set(remove))
-    return edited(before, filled.masked_fill(among(filled, remove), other), focus)
+    return editing(filled.masked_fill(among(filled, remove), other), gone, focus)
+
+
+def hide_regions(
+    problem: Problem, rows: Rows, *, remove: Sequence[int], focus: float = 0.5
+) -> Rows:
+    """Pixels of the removed classes get any other label, and the rest keep theirs."""
+    labels = problem.predict(rows)
+    goal = editing(labels, among(labels, remove), focus)
+    goal.sign = 2 * goal.edited.float() - 1
+    return goal
 
 
 def remove_labels(problem: Problem, rows: Rows, *, remove: Sequence[int]) -> Rows:
@@ -106,7 +121,8 @@ def reshape_regions(
     shape = dilate(moved, grow) if grow >= 0 else ~dilate(~moved, -grow)
     figure = torch.stack(list(map(nearest_label, move(before, *shift), moved, shape & ~moved)))
     ground = torch.stack(list(map(nearest_label, before, ~region, region & ~shape)))
-    return edited(before, torch.where(shape, figure, ground), focus)
+    after = torch.where(shape, figure, ground)
+    return editing(after, after != before, focus)
 
 
 def resize_class(problem: Problem, rows: Rows, *, classes: Sequence[int], grow: int = 0) -> Rows:
