@@ -1,0 +1,1 @@
+"""Reading models and data in the forms that people have them."""
