@@ -209,11 +209,29 @@ class Lp(Budget):
 
 class Attention(Budget):
     measure: Literal["ssim", "flow", "rotation-translation", "colour", "wasserstein"] | None = None
+    pixels_per_degree: Number | None = Field(
+        None, description="For rotation-translation: the move that counts as one degree of eps."
+    )
 
     @field_validator("measure", mode="before")
     @classmethod
     def _known_measure(cls, value: Any) -> str:
         return MEASURES[value]
+
+    @model_validator(mode="after")
+    def _in_units(self) -> Self:
+        eps = self.eps if isinstance(self.eps, float) else 0.0
+        if self.measure == "colour" and eps > 1:
+            raise ValueError(
+                f"eps {eps:g} is more than the range [0, 1]; did you mean {eps:g}/255?"
+            )
+        if self.measure == "ssim" and eps > 0.5:
+            raise ValueError(
+                f"eps bounds 1 - SSIM and is at most 0.5; for an SSIM of 0.95, write 0.05, not {eps:g}"
+            )
+        if self.pixels_per_degree is not None and self.measure != "rotation-translation":
+            raise ValueError("`pixels-per-degree` goes with `measure: rotation-translation`")
+        return self
 
 
 class Output(Parameters):
@@ -254,6 +272,35 @@ class Spatial(Parameters):
         return self
 
 
+Fraction = Annotated[Number, Field(lt=1)]
+Colour = Annotated[tuple[Annotated[Number, Field(le=1)], ...], Field(min_length=1)]
+
+
+class Physical(Parameters):
+    """A simulated camera. Each view draws every effect uniformly, up to these sizes."""
+
+    rotation: Number | None = Field(None, description="In degrees.")
+    scale: Fraction | None = Field(None, description="The relative zoom.")
+    translation: Fraction | None = Field(None, description="As a share of the side.")
+    perspective: Fraction | None = Field(None, description="The change of depth at an edge.")
+    lighting: Fraction | None = Field(None, description="The relative change of brightness.")
+    blur: Annotated[Number, Field(le=20)] | None = Field(None, description="In pixels.")
+    noise: Fraction | None = Field(None, description="The deviation of the sensor's noise.")
+    patch_rotation: Number | None = Field(None, description="Of a loose patch, in degrees.")
+    patch_scale: Fraction | None = Field(None, description="Of a loose patch's side, relative.")
+    printability: Number | None = Field(None, description="The weight of unprintable colours.")
+    smoothness: Number | None = Field(None, description="The weight of the total variation.")
+    palette: list[Colour] | None = Field(
+        None, min_length=1, description="The printer's colours, with values in [0, 1]."
+    )
+
+    @model_validator(mode="after")
+    def _alike_colours(self) -> Self:
+        if len({len(colour) for colour in self.palette or ()}) > 1:
+            raise ValueError("the colours of the palette differ in their number of values")
+        return self
+
+
 OF_OPTION: dict[str, type[Parameters]] = {
     "task.classification": Classification,
     "task.segmentation": Segmentation,
@@ -265,5 +312,6 @@ OF_OPTION: dict[str, type[Parameters]] = {
     "imperceptibility.attention": Attention,
     "imperceptibility.output": Output,
     "model-knowledge.query-limited": QueryLimited,
+    "input-constraint.physical": Physical,
     "input-constraint.spatial": Spatial,
 }

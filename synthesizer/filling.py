@@ -12,11 +12,32 @@ from advgen.ontology.spelling import Vocabulary, fold
 from advgen.ontology.taxonomy import contradictions, dimensions
 
 DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5, "l1": 12.0, "l0": 10.0}
+DEFAULT_EPS |= {
+    "ssim": 0.01,  # 1 - SSIM
+    "flow": 0.3,  # pixels along each axis
+    "rotation-translation": 30.0,  # degrees
+    "colour": 0.06,  # of each channel's range
+    "wasserstein": 0.01,  # pixels that the image's mass moves, on average
+}
+DEFAULT_CAMERA = {
+    "rotation": 10.0,
+    "scale": 0.1,
+    "translation": 0.05,
+    "perspective": 0.1,
+    "lighting": 0.1,
+    "blur": 0.6,
+    "noise": 0.02,
+}
+DEFAULT_PLACEMENT = {"patch_rotation": 20.0, "patch_scale": 0.2}
+DEFAULT_AREA = 0.1
 DEFAULT_QUERIES = 1000
 CLASS_PARAMETERS = {"target", "remove", "classes", "void"}
 
 LP = "imperceptibility.lp"
 ATTENTION = "imperceptibility.attention"
+DETECTOR = "imperceptibility.detector"
+PHYSICAL = "input-constraint.physical"
+SPATIAL = "input-constraint.spatial"
 STATIC = "specificity.static-target"
 DYNAMIC = "specificity.dynamic-target"
 CONFUSING = "specificity.confusing-target"
@@ -32,7 +53,10 @@ def fill(stated: Spec, preset: Spec) -> Spec:
         if not spec.chosen(dimension) and dimension != "optimization":
             spec = _fill_dimension(spec, dimension, preset)
     if LP not in spec and ATTENTION not in spec:
-        spec = spec.having(LP)
+        spec = spec.having(ATTENTION if ATTENTION in preset else LP)
+    # A region is a limit in itself, so its colours are free unless a bound is asked for.
+    if SPATIAL in spec and LP in spec and LP not in stated and not preset.values(LP):
+        spec = spec.having(LP, norm="linf", eps=1.0)
     try:
         for option_id in spec.options:
             spec = spec.having(option_id, **_defaults(spec, option_id, preset))
@@ -77,6 +101,15 @@ def _defaults(spec: Spec, option_id: str, preset: Spec) -> dict[str, Any]:
             suggested = {"eps": "min"} if suggested.get("eps") == "min" else {}
         eps = "min" if "penalty" in stated else suggested.get("eps", DEFAULT_EPS[norm])
         return suggested | {"norm": norm, "eps": eps} | stated
+    if option_id == ATTENTION:
+        measure = stated.get("measure") or suggested.get("measure") or "ssim"
+        usual = {"measure": measure, "eps": DEFAULT_EPS[measure]}
+        usual |= {"pixels_per_degree": 0.1} if measure == "rotation-translation" else {}
+        return usual | (suggested if measure == suggested.get("measure") else {}) | stated
+    if option_id == SPATIAL:
+        return stated or suggested or {"area": DEFAULT_AREA}
+    if option_id == PHYSICAL:
+        return DEFAULT_CAMERA | suggested | stated
     if option_id == STATIC and not stated:
         return suggested or {"target": 0}
     if option_id == DYNAMIC:

@@ -6,7 +6,8 @@ from typing import Any
 from advgen.ontology.findings import SpecError
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import dimensions, options
-from advgen.synthesizer.filling import LP, STATIC
+from advgen.synthesizer.constraints import constraints_of
+from advgen.synthesizer.filling import PHYSICAL, STATIC
 
 # Parameters that choose blocks or data, and are passed to no block.
 _NOT_FOR_BLOCKS = {"norm", "unit", "measure", "class_names"}
@@ -29,7 +30,7 @@ def situation_of(spec: Spec) -> Situation:
     values = {
         name: value
         for option in chosen
-        if option.dimension != "scope"
+        if option.dimension != "scope" and option.id != PHYSICAL
         for name, value in spec.values(option.id).items()
         if name not in _NOT_FOR_BLOCKS
     }
@@ -54,9 +55,11 @@ def situation_of(spec: Spec) -> Situation:
     if "image" in values:
         given.add("target-image")
 
-    if norm := spec.values(LP).get("norm"):
-        given |= {norm, "whole-pixels"} if spec.values(LP).get("unit") == "pixel" else {norm}
-        hints["order"] = {"l1": 1, "l2": 2}.get(norm, 0)
+    if "gradients" in given and "transfer" not in given:
+        given.add("direct")
+    constraints = constraints_of(spec, given)
+    given, demands = given | constraints.given, demands | constraints.demands
+    values, hints = values | constraints.values, hints | constraints.hints
     if "penalty" in values:
         given.add("fixed-penalty")
         demands.add("penalty-form")

@@ -28,6 +28,10 @@ def evaluate(
     surrogate: Annotated[
         list[str] | None, typer.Option(help="A stand-in for the victim; may be repeated.")
     ] = None,
+    detector: Annotated[
+        list[str] | None,
+        typer.Option(help="package.module:factory of a detector to evade; may be repeated."),
+    ] = None,
     out: RunFolder = None,
     device: Device = None,
     seed: Seed = 0,
@@ -41,6 +45,7 @@ def evaluate(
         stated = read_spec(spec, extensions or ())  # before the seconds that torch takes to load
 
         from advgen.cli.reporting import progress_bar, report
+        from advgen.detectors import load_detector
         from advgen.evaluation import evaluate as evaluation
         from advgen.evaluation.files import load_data
         from advgen.evaluation.models import load_model
@@ -57,6 +62,7 @@ def evaluate(
                 fit=fit and load_data(fit, *about),
                 surrogate=[load_model(each, device) for each in surrogate or ()],
                 seed=seed,
+                detectors=[load_detector(each, network, device) for each in detector or ()],
                 extensions=extensions or (),
                 progress=progress,
             )

@@ -14,7 +14,7 @@ from advgen.evaluation.metrics import Figures
 from advgen.evaluation.pictures import as_picture, coloured
 from advgen.evaluation.progress import Progress
 from advgen.evaluation.result import Evaluation
-from advgen.evaluation.run_folder import PICTURE
+from advgen.evaluation.run_folder import PATCH, PATCHES, PICTURE
 from advgen.synthesizer.filling import filled_in
 
 SHARE, NUMBER = "{:.1%}", "{:.4g}"
@@ -24,6 +24,9 @@ FIGURES = {
     "clean_miou": ("clean mIoU", SHARE),
     "robust_miou": ("mIoU under attack", SHARE),
     "success_rate": ("images where the attack met its goal", SHARE),
+    "views_met": ("simulated views in which it did", SHARE),
+    "false_alarm": ("clean images on which a detector fires", SHARE),
+    "detected": ("attacked images on which one fires", SHARE),
     "median_distance": ("median distance", NUMBER),
     "target_agreement": ("agreement with the target", SHARE),
     "hidden": ("share of the removed classes hidden", SHARE),
@@ -83,6 +86,8 @@ def report(result: Evaluation, folder: Path, as_json: bool) -> None:
     for note in result.notes:
         screen.print(note, style="yellow")
     screen.print(f"The run is in {folder}; its picture is {folder / PICTURE}", soft_wrap=True)
+    for path in filter(Path.exists, (folder / PATCH, folder / PATCHES)):
+        screen.print(f"For printing: {path}", soft_wrap=True)
 
 
 def _shown(name: str, form: str, sides: list[Figures]) -> list[str]:

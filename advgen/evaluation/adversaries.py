@@ -50,6 +50,7 @@ class Recruiter:
     sample: Tensor
     surrogates: Sequence[Subject] = ()
     extensions: Extensions = ()
+    detectors: Sequence[Any] = ()
     notes: list[str] = field(default_factory=list)
 
     def recruit(self, stated: Spec, attack: Attack | Sequence[Attack] | None) -> list[Adversary]:
@@ -86,7 +87,8 @@ class Recruiter:
             plan = self._with_averaging(plan)
         source = render(plan)
         takes_prior = any("surrogate" in choice.values for choice in plan.choices())
-        inputs = {"surrogate": self._ensemble()} if takes_prior else {}
+        inputs: dict[str, Any] = {"surrogate": self._ensemble()} if takes_prior else {}
+        inputs |= {"detectors": self.detectors} if self.detectors else {}
         return Adversary(plan.name, as_module(source).attack, model, plan, source, inputs)
 
     def _ensemble(self) -> torch.nn.Module:

@@ -9,7 +9,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from advgen.evaluation.errors import InputError
-from advgen.evaluation.subject import NO_LABEL, Subject
+from advgen.evaluation.subject import DETECTED, NO_LABEL, UNSEEN, Subject
 from advgen.ontology.label_map import LabelMap
 from advgen.ontology.spec import Spec
 
@@ -30,7 +30,8 @@ class Goal:
 
     def hits(self, predicted: Tensor) -> Tensor:
         left = (predicted != self.wanted) & ~_among(predicted, self.banned)
-        return torch.where(self.leave, left, predicted == self.wanted) & (predicted != NO_LABEL)
+        is_label = ~_among(predicted, [NO_LABEL, UNSEEN, DETECTED])
+        return torch.where(self.leave, left, predicted == self.wanted) & is_label
 
     def share_met(self, predicted: Tensor) -> Tensor:
         """For each image. One that has no pixel to judge gets zero."""
@@ -41,7 +42,8 @@ class Goal:
             else [self.counts & e for e in (self.edited, ~self.edited)]
         )
         sizes = torch.stack([part.sum((1, 2)) for part in parts])
-        met = torch.stack([(hits & part).sum((1, 2)) for part in parts]) / sizes.clamp(min=1)
+        seen = torch.stack([(part & (predicted != UNSEEN)).sum((1, 2)) for part in parts])
+        met = torch.stack([(hits & part).sum((1, 2)) for part in parts]) / seen.clamp(min=1)
         return met.sum(0).double() / (sizes > 0).sum(0).clamp(min=1)
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from advgen.evaluation.goals import Goal, labelled
-from advgen.evaluation.subject import NO_LABEL
+from advgen.evaluation.subject import DETECTED, NO_LABEL, UNSEEN
 from advgen.ontology.spec import Spec
+from advgen.synthesizer.filling import DETECTOR
 
 Figures = dict[str, float | list[float | None]]
 
@@ -58,9 +59,14 @@ class Tally:
 
     def add(self, y: Tensor, clean: Tensor, attacked: Tensor, goal: Goal, scored: Tensor) -> None:
         counts = labelled(self.spec, y) & scored.view(-1, 1, 1)
-        self.clean.add(y[counts], clean[counts])
-        # An output of NaN is no proof that the attack worked.
-        self.attacked.add(y[counts], attacked.where(attacked != NO_LABEL, clean)[counts])
+        seen = counts & (clean != UNSEEN)
+        self.clean.add(y[seen], clean[seen])
+        counts &= attacked != UNSEEN
+        # An output of NaN is no proof that the attack worked, and a detected image does no harm.
+        harm = attacked.where(attacked != NO_LABEL, clean).where(attacked != DETECTED, y)
+        self.attacked.add(y[counts], harm[counts])
+        if DETECTOR in self.spec:
+            self._add("detected", (attacked[scored, 0, 0] == DETECTED).sum(), scored.sum())
         first, second = _GOAL_FIGURES.get(self.spec.chosen("specificity")[0], (None, None))
         hits, judged = goal.hits(attacked), goal.counts & counts
         edited = judged if goal.edited is None else goal.edited
@@ -112,4 +118,5 @@ def _centre(profile: Tensor) -> Tensor:
 
 def _boundary(labels: Tensor) -> Tensor:
     """Neighbouring pixels that differ. Speckled maps have many more than real scenes do."""
-    return (labels.diff(dim=1) != 0).sum() + (labels.diff(dim=2) != 0).sum()
+    maps = labels.float().masked_fill(labels == UNSEEN, torch.nan)
+    return (maps.diff(dim=1).abs() > 0).sum() + (maps.diff(dim=2).abs() > 0).sum()

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from advgen.evaluation.scoring import Shard
+from advgen.evaluation.subject import DETECTED, UNSEEN
 
 PANEL_WIDTH = 240
 CAPTION_HEIGHT = 22
@@ -81,6 +82,8 @@ def _panels(example: Example, class_names: Sequence[str] | None) -> list[tuple[s
 
 
 def _name(label: int, class_names: Sequence[str] | None) -> str:
+    if label == DETECTED:
+        return "detected"
     return class_names[label] if class_names and 0 <= label < len(class_names) else f"class {label}"
 
 
@@ -94,4 +97,5 @@ def coloured(labels: Tensor) -> Image.Image:
     colours = [
         colorsys.hsv_to_rgb((0.58 + 0.382 * c) % 1, 0.65, 0.95 - 0.2 * (c % 3)) for c in range(256)
     ]
+    colours[UNSEEN] = colours[DETECTED] = (0.5, 0.5, 0.5)
     return as_picture(torch.tensor(colours, device="cpu")[labels % 256].permute(2, 0, 1))

@@ -1,6 +1,7 @@
 """Completing a spec with what only the model and the data can tell."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -8,11 +9,13 @@ from advgen.evaluation.data import Data
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.files import read_image
 from advgen.evaluation.goals import labelled
+from advgen.evaluation.observer import CAMERA_VIEWS
 from advgen.evaluation.probing import Traits
 from advgen.evaluation.subject import Subject
 from advgen.ontology.label_map import LabelMap
 from advgen.ontology.spec import Spec
-from advgen.synthesizer.filling import STATIC, with_class_indices
+from advgen.synthesizer.constraints import moves_labels
+from advgen.synthesizer.filling import ATTENTION, DETECTOR, LP, PHYSICAL, STATIC, with_class_indices
 
 
 def adapt(
@@ -48,6 +51,36 @@ def with_surrogate_basis(stated: Spec) -> Spec:
     if knowledge and "full-black-box" not in knowledge:
         stated = stated.having("model-basis.victim-model")
     return stated.having("model-basis.surrogate-model")
+
+
+def with_detectors(stated: Spec, detectors: Sequence[Any]) -> Spec:
+    """Detectors that were handed over have to be evaded."""
+    if DETECTOR in stated and not detectors:
+        raise InputError(
+            "the spec has `detector`, but none was given: pass detectors=[...], or on the command"
+            " line --detector module:factory (for example advgen.detectors:FeatureSqueezing)"
+        )
+    if not all(map(callable, detectors)):
+        raise InputError("a detector must be callable: images in, one number for each out")
+    return stated.having(DETECTOR) if detectors else stated
+
+
+def caveats(spec: Spec) -> list[str]:
+    """What a reader has to know about the figures of this threat model."""
+    is_warp = spec.values(ATTENTION).get("measure") in ("flow", "rotation-translation")
+    notes = {
+        f"This is a simulation: clean and attacked figures are means over {CAMERA_VIEWS} fresh"
+        " random views of each image. Nothing was printed or photographed.": PHYSICAL in spec,
+        "Labels and targets move with the scene; pixels that leave the frame are not scored.": (
+            moves_labels(spec) or (PHYSICAL in spec and "task.segmentation" in spec)
+        ),
+        "The Lp bound cuts the warp back, so the labels were not warped with it.": (
+            is_warp and LP in spec and "task.segmentation" in spec
+        ),
+        "An image on which a detector fires counts as defended, so read the accuracy under attack"
+        " beside the false alarms. The detectors' own passes are not counted.": DETECTOR in spec,
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def check_classes(spec: Spec, traits: Traits, count: int) -> None:

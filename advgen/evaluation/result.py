@@ -19,8 +19,9 @@ from advgen.evaluation.perturbation import Perturbation
 from advgen.evaluation.pictures import Example, examples_of
 from advgen.evaluation.run_folder import save_run
 from advgen.evaluation.scoring import Shard
+from advgen.evaluation.subject import DETECTED, UNSEEN
 from advgen.ontology.spec import Spec
-from advgen.synthesizer.filling import filled_in
+from advgen.synthesizer.filling import DETECTOR, PHYSICAL, filled_in
 
 FORMAT = 1
 EXAMPLES = 4
@@ -59,13 +60,14 @@ class Evaluation:
         counts = labelled(self.spec, shard.y)
 
         def accuracy(labels: Tensor) -> Tensor:
-            return ((labels == shard.y) & counts).sum((1, 2)) / counts.sum((1, 2))
+            seen, harmless = counts & (labels != UNSEEN), (labels == shard.y) | (labels == DETECTED)
+            return (harmless & seen).sum((1, 2)) / seen.sum((1, 2))
 
         before, after = zip(*draws, strict=True)
         columns = {
             "clean_accuracy": torch.stack([*map(accuracy, before)]).mean(0),
             "robust_accuracy": torch.stack([*map(accuracy, after)]).mean(0),
-            "clean_met": shard.goal.share_met(shard.clean) > SUCCESS_SHARE,
+            "clean_met": shard.goal.share_met(shard.unattacked) > SUCCESS_SHARE,
             "success": torch.stack([shard.goal.share_met(a) > SUCCESS_SHARE for a in after])
             .float()
             .mean(0)
@@ -78,6 +80,11 @@ class Evaluation:
         if "task.classification" in self.spec:
             labels = {"label": shard.y, "clean": shard.clean, "attacked": shard.attacked}
             columns |= {name: each.flatten() for name, each in labels.items()}
+        if DETECTOR in self.spec:
+            columns["false_alarm"] = shard.unattacked[:, 0, 0] == DETECTED
+        if PHYSICAL in self.spec:
+            met = torch.stack([shard.goal.share_met(each) > SUCCESS_SHARE for each in after])
+            columns["views_met"] = met.float().mean(0)
         if not self.perturbation:
             columns["adversarial"] = shard.adversarial
         for name, column in columns.items():
@@ -136,6 +143,8 @@ class Evaluation:
         figures = self._tally.figures()
         if self.success_rate is not None:
             figures["success_rate"] = self.success_rate
+        for name in sorted(self._columns.keys() & {"false_alarm", "views_met"}):
+            figures[name] = float(self.column(name)[self.scored & self.inside].float().mean())
         if any(self.spec.values(each).get("eps") == "min" for each in self.spec.options):
             # Failures count as infinitely far, or giving up on hard images would look good.
             sizes = self.distance.where(self.success, math.inf)[
@@ -170,6 +179,7 @@ class Evaluation:
             "filled": filled_in(self.stated, self.spec),
             "attacks": names,
             "seed": self.seed,
+            **({"simulated": True} if PHYSICAL in self.spec else {}),
             "images": int((self.scored & self.inside).sum()),
             **self.metrics,
             "outside_context": self.outside_context,

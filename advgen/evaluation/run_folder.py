@@ -9,12 +9,15 @@ import yaml
 from safetensors.torch import save_file
 
 from advgen.evaluation.errors import InputError
+from advgen.evaluation.patches import save_patch
 from advgen.evaluation.pictures import draw
+from advgen.synthesizer.constraints import is_printed
 
 if TYPE_CHECKING:
     from advgen.evaluation.result import Evaluation
 
 PICTURE = "before_after.png"
+PATCH, PATCHES = "patch.png", "patches"  # one for all images, or a folder with one for each
 
 
 def require_unused(folder: Path) -> None:
@@ -53,4 +56,9 @@ def _write(result: "Evaluation", folder: Path) -> None:
     else:
         images = result.adversarial.cpu().contiguous()
         save_file({"adversarial": images}, folder / "adversarial.safetensors")
+    if is_printed(spec) and result.perturbation:
+        save_patch(spec, result.perturbation.apply(result.data.x[:1])[0], folder / PATCH)
+    elif is_printed(spec):
+        for number, image in enumerate(result.adversarial):
+            save_patch(spec, image, folder / PATCHES / f"{number}.png")
     draw(result.examples, result.class_names).save(folder / PICTURE)

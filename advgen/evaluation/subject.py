@@ -11,6 +11,8 @@ from torch.nn import functional
 from advgen.evaluation.errors import InputError
 
 NO_LABEL = -2  # predicted where the scores are NaN; never a success
+UNSEEN = -3  # a pixel that a warp or a view leaves out; it counts for nothing
+DETECTED = -4  # all of an image on which a detector fires; never a success, and never a mistake
 
 
 class Subject(nn.Module):
@@ -29,14 +31,14 @@ class Subject(nn.Module):
         self.passes = 0
         self.batch_size: int | None = None
 
-    def _placed(self, images: Tensor) -> Tensor:
+    def placed(self, images: Tensor) -> Tensor:
         tensors = chain(self.parameters(), self.buffers())
         like = next((each for each in tensors if each.is_floating_point()), images)
         return images.to(like.device, like.dtype)
 
     def answer(self, images: Tensor) -> Tensor:
         """Float scores (N, classes, ...), or integer labels from a model that gives only those."""
-        output = unwrap(self.model(self._placed(images)), images)
+        output = unwrap(self.model(self.placed(images)), images)
         passes = len(images) * (1 + images.requires_grad)
         self.passes += passes
         self.on_passes(passes)
