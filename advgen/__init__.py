@@ -6,21 +6,49 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from advgen.evaluation.evaluate import evaluate
     from advgen.evaluation.perturbation import load_perturbation
+    from advgen.knowledge.classifying import classify
+    from advgen.knowledge.explorer import explore
+    from advgen.knowledge.frameworks import frameworks
+    from advgen.knowledge.graph import export, sparql
+    from advgen.knowledge.querying import query
+    from advgen.knowledge.schema import spec_schema
     from advgen.ontology.findings import SpecError
     from advgen.synthesizer.generating import generate, load
     from advgen.synthesizer.plan import check, plans
 
-__all__ = ["SpecError", "check", "evaluate", "generate", "load", "load_perturbation", "plans"]
+__all__ = [
+    "SpecError",
+    "check",
+    "classify",
+    "evaluate",
+    "explore",
+    "export",
+    "frameworks",
+    "generate",
+    "load",
+    "load_perturbation",
+    "plans",
+    "query",
+    "sparql",
+    "spec_schema",
+]
 
 # Imported on first use, so that each verb pays only for what it needs.
 _HOMES = {
     "SpecError": "advgen.ontology.findings",
     "check": "advgen.synthesizer.plan",
+    "classify": "advgen.knowledge.classifying",
     "evaluate": "advgen.evaluation.evaluate",
+    "explore": "advgen.knowledge.explorer",
+    "export": "advgen.knowledge.graph",
+    "frameworks": "advgen.knowledge.frameworks",
     "generate": "advgen.synthesizer.generating",
     "load": "advgen.synthesizer.generating",
     "load_perturbation": "advgen.evaluation.perturbation",
     "plans": "advgen.synthesizer.plan",
+    "query": "advgen.knowledge.querying",
+    "sparql": "advgen.knowledge.graph",
+    "spec_schema": "advgen.knowledge.schema",
 }
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from advgen.cli import evaluating, specs
+from advgen.cli import evaluating, knowledge, specs
 
 app = typer.Typer(
     help="From a threat model to a readable attack and a verified robustness figure.",
@@ -14,5 +14,8 @@ app = typer.Typer(
 app.command()(specs.check)
 app.command()(specs.generate)
 app.command()(specs.attacks)
+app.command()(knowledge.query)
+app.command()(knowledge.classify)
+app.command()(knowledge.explore)
 app.command()(evaluating.evaluate)
 app.command()(evaluating.demo)
