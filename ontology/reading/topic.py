@@ -7,6 +7,7 @@ from advgen.ontology.reading.statements import Statement
 
 # The first sentences about the authors' work name the contribution; later ones list side results.
 _LEADING_WEIGHTS = (2.0, 1.5)
+_PERTURBED_IMAGE_WEIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -22,22 +23,30 @@ def judge_topic(words: str, statements: list[Statement]) -> Verdict:
         return Verdict(False, "It does not mention adversarial examples or fooling a model.")
 
     other_inputs = any_of(cues["other-inputs"]).findall(words)
-    if len(other_inputs) > len(any_of(cues["images"]).findall(words)):
+    images = (
+        len(any_of(cues["images"]).findall(words))
+        + _PERTURBED_IMAGE_WEIGHT * _support(cues["perturbed-images"], statements)[0]
+    )
+    if len(other_inputs) > images:
         commonest = max(other_inputs, key=other_inputs.count)
         return Verdict(False, f'It is about inputs other than images ("{commonest}").')
 
     opposed = any_of(cues["opposed"])
     offensive = [replace(s, affirmed=opposed.sub(";", s.affirmed)) for s in statements]
     attack_score, attack_sentence = _support(cues["attack"], offensive)
+    attack_score += _support(cues["claim"], offensive)[0]
     rivals = [
         (score * rival["weight"], rival["reason"], sentence)
         for rival in cues["rivals"]
         for score, sentence in [_support(rival["says"], statements)]
     ]
     rival_score, reason, sentence = max(rivals)
-    if rival_score > attack_score:
+    # A defence spreads its votes over robustness, detection and analysis.
+    if (rival_score + sum(score for score, _, _ in rivals)) / 2 > attack_score:
         return Verdict(False, f'{reason}: "{sentence}"')
-    attack_sentence = attack_sentence or _support(cues["mention"], offensive)[1]
+    mentions = [s.sentence for s in offensive if any_of(cues["mention"]).search(s.affirmed)]
+    if not attack_sentence and mentions and 3 * len(mentions) >= len(offensive):
+        attack_sentence = mentions[0]
     if not attack_sentence:
         return Verdict(False, "No sentence about its own work presents an attack.")
     return Verdict(True, f'It presents an evasion attack: "{attack_sentence}"')

@@ -15,6 +15,12 @@ other-inputs:
   - malware|intrusion|phishing|spam|network traffic|iot|wireless|protocols?|cyber\w*
   - graphs?|gnns?|node (?:features?|classification)|recommend\w+ (?:systems?|models?)|recommenders?|quantum|smart grids?
   - point clouds?|lidar|scannet|mesh(?:es)?|reinforcement learning|rewards?|mujoco|planners?|controllers?|rigid body
+  - source code|binar(?:y (?:code|similarity|files?)|ies)|executables?|business process\w*|stock|transactions?
+  - adversarial (?:prompts?|suffix\w*)|jailbreak\w*|nsfw
+
+# A model of several modalities is still attacked through its images if the authors say so.
+perturbed-images:
+  - adversarial (?:images?|patch(?:es)?)|(?:image|visual|pixel) (?:and \w+ )?(?:perturbations?|attacks?)|perturb\w* (?:the |an |both )?(?:input )?images?
 
 # Attacks named like this are the opponent, not the contribution, and give no vote for an attack.
 opposed:
@@ -34,11 +40,19 @@ attack:
   - query (?:efficien\w+|complexity|budgets?)|(?:fewer|number of) queries
   - no box|<surrogate>
   - (?:is|are) (?:\w+ )?(?:vulnerable|susceptible) to
+  - (?:launch\w*|mount\w*|enabl\w+|applied) (?:(?!detect|defen|against|robust)\S+ ){0,6}<attack>|transfers? (?:\w+ )?(?:across|to (?:other|unseen))
+  - (?:caus|forc|induc)\w+ ... (?:misbehave|misclassif\w+)|perturbation performance
 
-# With no votes at all, a passing mention in the authors' own statements is enough.
+# Authors who say outright that their contribution is an attack get these votes on top.
+claim:
+  - (?:we|paper|work|study) (?:\w+ )?<propose> (?:(?!detect|defen|against|robust|for |to |of (?!pgd)|by |using |from |based on )\S+ ){0,10}attacks?(?! (?:detect\w+|trees?|benchmark|agnostic|based|transferability|tolerant))
+  - (?:our|proposed) (?:(?!against|to |of |and )\S+ ){0,2}attack(?! detect\w+)|is an? (?:\w+ ){0,4}attack(?! detect\w+)|new attacks
+
+# With no votes at all, it is enough if a third of the authors' own statements mention one of these.
 mention: ['<attack>|<adversarial-example>|<perturbation>']
 
-# The best rival wins if its votes, times its weight, exceed the votes for an attack.
+# A rival's score is its votes times its weight. The best rival wins if its score, with half of the
+# others' scores, exceeds the votes for an attack.
 rivals:
   - reason: It presents a defence
     weight: 3
@@ -61,6 +75,10 @@ rivals:
       - (?:mitigat\w+|resist\w*|withstand\w*|hinder\w*|thwart\w*|neutrali[sz]\w+|counter(?:s|ing)?|(?:reduc|alleviat|diminish)\w+ the (?:effects?|impact) of) (?:[^ ;,]+ ){0,4}(?:attacks|<adversarial-example>)
       - (?:remov\w+|eliminat\w+|suppress\w*|denois\w+) (?:the )?adversarial (?:<perturbation>|patch(?:es)?)
       - (?:achiev\w+|superior|better|higher) .. adversarial robustness|adversarially robust
+      - denois\w+ auto ?encoders?|denoise auto ?encoders?|adversarial purification|(?:difficult|hard|harder) to (?:defeat|attack|fool)
+      - (?:counteract\w*|combat\w*|recover\w* from|defeat\w* the effects? of|immun\w+ (?:to|against)) .. (?:attacks|<adversarial-example>)
+      - (?:is|are|remains?|becomes?) (?:\w+ ){0,2}(?:robust|resilient|resistant) (?:to|against) ... (?:attacks|evasion|perturbations)
+      - regain\w*|robust (?:\w+ )?(?:classifiers?|filters?|architectures?)|attack (?:agnostic|tolerant)
   # Attack papers speak of robustness too, so it only decides when little else is said.
   - reason: It is about robustness and presents no attack
     weight: 0.4
@@ -72,7 +90,9 @@ rivals:
     says:
       - (?:detect(?:s|ing)?|detection of|distinguish\w*|identify(?:ing)?|reject\w*) (?:(?!by |with |and )\S+ ){0,3}(?:<adversarial-example>|attacks)
       - (?:<propose>|our|proposed) (?:(?!against|attack|on |of |to |object|for )\S+ ){0,5}(?:detection (?:<method>|system|methodology)|detector)
-      - (?:attack|adversarial example|adversarial) detection|detection (?:rates?|aucs?)
+      - (?:attack|adversarial example|adversarial patch|adversarial) detection|detection (?:rates?|aucs?)
+      - (?:discern\w*|discriminat\w+|separat\w+|differentiat\w+|tell) .. (?:from|and) .. <adversarial-example>
+      - locali[sz]\w+ (?:the )?adversarial patch\w*|patch locali[sz]\w+|(?:anomaly|outlier) detection|(?:au)?roc|false (?:alarm|positive) rates?
   - reason: It is a survey, benchmark or tool
     weight: 2.5
     says:
@@ -80,6 +100,8 @@ rivals:
       - (?:<propose>|establish\w*|build\w*) (?:an?|the first) .. (?:benchmark|database|toolbox|library|toolkit|taxonomy)
       - evaluation framework|fair comparison|systemati[sz]ation of knowledge
       - visuali[sz]ation (?:system|tool)
+      - our benchmark|(?:<propose>) ... (?:benchmark for|evaluation suite)|open (?:problems|challenges|questions)|(?:future )?research directions
+      - (?:we|and) (?:\w+ )?(?:categori[sz]e|classify them|summari[sz]e)
   - reason: It attacks training or the model itself, not the input at test time
     weight: 3
     says:
@@ -90,7 +112,8 @@ rivals:
     says:
       - (?:membership|attribute|property) inference|inference attacks?|(?:model|gradient) inversion|mi attacks?
       - model (?:extraction|stealing)|stealing attacks?|differential(?:ly)? priva\w+|gradient leakage|federated
-      - unlearning|fingerprint(?:ing|s)? (?:schemes?|approach)
+      - unlearning|fingerprint(?:ing|s)? (?:schemes?|approach|technique)|model theft|ownership verification
+      - (?:infer\w*|reconstruct\w*|leak\w*) ... private (?:data|features|labels|images)|split learning
   - reason: It is about presentation attacks, not adversarial examples
     weight: 3
     says: ['(?:presentation|morphing|replay) attacks?|anti spoofing']
@@ -98,4 +121,16 @@ rivals:
     weight: 1
     says:
       - (?:explain\w*|understand\w*|interpret\w*|origin|explanation) .. (?:<adversarial-example>|<attack>|vulnerability)
-      - (?:we|to) (?:\w+ )?(?:analy[sz]e|argue|observe|investigate) .. (?:relation|correlation|connection)\w*
+      - (?:we|to) (?:\w+ )?(?:analy[sz]e|argue|observe|investigate|search|find) .. (?:relation|correlation|connection)\w*
+      - (?:investigat|explor|stud|examin|analy[sz]|evaluat|assess)\w+ (?:the |how )?(?:impact|effects?|influence|behaviou?r|characteristics|properties) of
+      - (?:investigation|evaluation|analysis|study|characteri[sz]ation|understanding) of .. (?:<adversarial-example>|attacks|robustness)
+      - (?:provid|offer|giv|gain|suggest)\w+ .. (?:insights?|explanations?|understanding|proof)|underlying (?:mechanisms?|principles|causes?)
+      - (?:empirical|large scale|systematic|similarity|comparative) (?:study|analysis)|we (?:\w+ )?(?:question|ask|hypothesi[sz]e|conjecture)
+      - ineffective\w*|we (?:\w+ )?compare the
+  - reason: It uses adversarial examples for something else than an attack
+    weight: 1.5
+    says:
+      - (?:<propose>) ... (?:data )?augmentation (?:<method>)(?! ... transferab)|adversarial (?:data )?augmentation|training samples
+      - <improve> (?:the )?(?:\w+ ){0,2}(?:generali[sz]ation|accuracy|performance) of .. (?:classifiers?|segmentation|ssl|<model>)
+      - domain (?:generali[sz]ation|adaptation)|semi supervised|pseudo labels?|(?:attribution|interpretability|explanation) (?:<method>|results)
+      - visually explain\w*|(?:quality|similarity) (?:assessment|measure) (?:between|called)|reverse engineering
