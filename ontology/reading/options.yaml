@@ -31,6 +31,7 @@ specificity:
         - <object> .. (?:invisible to|undetect\w+ (?:by|to)|(?:missed|ignored) (?:\w+ )?by) .. <model>
         - evad\w+ .. (?:person|pedestrian|human|vehicle) detect\w+
         - (?:for|targeted for) removal|avoid\w* being detected by .. (?:object|person) detect\w+
+        - evad\w+ detection by|(?:<object>) evasion attacks?|object (?:removal|hiding)
         - hid(?:e|ing),? (?:or |and )?creat\w+|pixels of a (?:chosen|target) class
   confusing-target:
     - says:
@@ -50,7 +51,7 @@ scope:
   contextual:
     - says:
         - (?:different|various|varying|multiple|diverse|range of|distribution of|across|any|arbitrary|wide) (?:\w+,? ){0,3}(?:view ?points?|views|angles|poses|(?:lighting|weather|shooting|viewing|physical|environmental) conditions)
-        - multi view|expectation over transform\w*|eot|transform robust\w*|(?:distance and angle|viewpoint|view angle) changes
+        - multiple perspectives at once|multi (?:angle|camera)|multi view|expectation over transform\w*|eot|transform robust\w*|(?:distance and angle|viewpoint|view angle) changes
         - class (?:wise|specific) universal|(?:label|object|scene|class) (?:universal|specific (?:perturbation|patch))|source class
   universal:
     - says:
@@ -58,6 +59,7 @@ scope:
         - uaps?|(?:image|input|instance|sample|video|scene) (?:agnostic|independent)
         - (?:a single|one|the same) (?:\w+ )?(?:perturbation|noise pattern|patch) ... (?:all|any|most|every) (?:\w+ )?(?:images?|inputs?)
         - (?:patch(?:es)?|perturbations?|attacks?) (?:is|are) universal
+        - universal, i\.e|non (?:image|input) specific
       unless: [label universal]
 
 imperceptibility:
@@ -71,7 +73,7 @@ imperceptibility:
         - unrestricted|natural looking|naturalistic|naturalness|photo ?realistic (?:\w+ ){0,2}(?:examples|samples)|realistic looking|natural (?:appearance|styles?|perturbations?)
         - perceptual(?:ly)? (?:\w+ )?(?:similarity|quality|distance|metrics?|loss|realistic|similar|aware|constraints?|bound\w*)
         - ssim|lpips|wasserstein (?:distance|ball|threat|adversarial|attacks?)|structural similarity|just noticeable|human visual system
-        - semantic(?:ally)? (?:adversarial|attacks?|perturbations?|manipulat\w+|attributes?)|style transfer|colori[sz]ation
+        - semantic(?:ally)? (?:adversarial|attacks?|perturbations?|manipulat\w+|attributes?)|style transfer (?:attacks?|based)|colori[sz]ation
         - colou?r (?:transformations?|filters?|shifts?|distributions?|distance|perturbations?)|image colou?rs
         - spatial(?:ly)? transform\w+ (?:based )?(?:<adversarial-example>|<attack>|perturbations?)|(?:adversarial|optimi[sz]\w+ (?:an?|the)) flow fields?|(?:small|adversarial|image) deformations?
         - rotations? and translations?|translations? and rotations?|hue and saturation
@@ -81,7 +83,7 @@ imperceptibility:
   output:
     - says:
         - (?:plausible|realistic|natural looking|inconspicuous) (?:\w+ )?(?:predictions?|segmentations?|segmentation (?:maps?|masks?)|model outputs?)
-        - (?:output|measure|label space) imperceptib\w+
+        - (?:output|measure|label space) imperceptib\w+|subtl[ey] modif\w+ (?:the )?(?:model )?(?:predictions|outputs?)
   detector:
     - says:
         - (?:evad\w+|bypass\w*|circumvent\w*|pass|escap\w+|defeat\w*|avoid\w*|fool\w*) ... (?:(?:adversarial(?:\s\w+)?|attack|anomaly|ae|statistical|ood|out of distribution) detect(?:ors?|ion)|detection (?:based )?(?:<defence>|mechanisms?)|consistency checks?)
@@ -91,7 +93,7 @@ model-knowledge:
   white-box:
     - says:
         - white box|white (?:and|or) (?:black|gr[ae]y) box
-      unless: ['white box (?:surrogate|substitute|source|models?)|<surrogate>']
+      unless: ['white box (?:surrogate|substitute|source|models?)|<surrogate>|(?:dependence|reliance) on .. white box']
     - says: ['(?:full|complete) (?:access to|knowledge of) .. (?:<model>|weights|parameters)']
       decisive: true
   output-transparent:
@@ -117,6 +119,7 @@ model-knowledge:
         - <improve> (?:\S+ ){0,4}transferability|(?:better|higher|stronger|superior|high) transferability|transferability of (?:the )?adversarial
         - transferable,? (?:\S+ ){0,3}(?:<attack>|<adversarial-example>|perturbations?|examples?|performance|samples)
         - <surrogate>
+        - more transferable|transfer\w* (?:well )?to .. (?:unseen|unknown|black box) <model>|transferability of the (?:generated|crafted)
       unless: ['also .. transfer\w+|transferability analysis']
       unless-found: &queries
         - model-knowledge/output-transparent
@@ -151,14 +154,16 @@ input-constraint:
     - says:
         - (?<!cyber )physical(?:ly)?(?! (?:layer|models?|laws?|properties|meaning))
         - print(?:s|ed|ing|able|er)?|t shirts?|eyeglass\w*|projectors?|laser|drive by|filmed|real (?:car|vehicle)
+        - (?:stuck|attached|pasted|sticked|affixed) (?:on|onto|to) .. (?:signs?|objects?|cloth\w+|cars?|vehicles?|faces?)|wearable|outdoor (?:tests?|experiments?)
         - (?:adversarial|vehicle) camouflages?|camouflage (?:patterns?|generation)
   spatial:
     - says:
         - patch(?:es)?|stickers?|posters?|graffiti|eyeglass\w*|billboards?|scratches|(?:patterns?|textures?) on (?:the )?cloth\w+|adversarial (?:fram(?:es?|ing)|t shirts?|cloth\w+|logos?|watermarks?)
         - (?:small|local|limited|specific|confined|restricted|tiny) (?:image )?(?:regions?|areas?|parts?|portions?) (?:of|in|within) (?:the|an) (?:\w+ )?(?:image|scene)
         - (?:attack|perturb\w*|modif\w+) only ... (?:regions?|areas?|background|foreground)
+        - copy paste attacks?|local (?:visible )?adversarial <perturbation>
         - locali[sz]ed (?:adversarial )?(?:<perturbation>|<attack>)|mask constrain\w+|attack area
-      unless: ['patch (?:wise|embeddings?|tokens?|level)|(?:image|individual|each|all) patch(?:es)?|from other images']
+      unless: ['patch (?:wise|embeddings?|tokens?|level|quilting)|(?:image|individual|each|all) patch(?:es)?|from other images']
 
 optimization:
   first-order:
@@ -166,8 +171,9 @@ optimization:
         - first order|gradient (?:based|descent|ascent|sign|information|steps?|updates?|estimat\w+|directions?|attacks?|optimi[sz]ation|methods?)
         - (?:estimat|approximat|comput|calculat|us|exploit|leverag|aggregat|accumulat|averag)\w+ (?:\w+ ){0,2}gradients?
         - zeroth order|finite differences?|natural evolution\w* strateg\w+|frank wolfe|proximal (?:gradient|splitting)
+        - gradient (?:projections?|backpropagation|alignment|variance)|gradients of (?:each|the) (?:model|loss)
         - pgd|\w*fgsm|gradients? .. momentum|momentum (?:term|iterative)
-      unless: ['second order|issues? of gradient|gradient (?:masking|obfuscation)']
+      unless: ['second order|integrated gradients?|issues? of gradient|gradient (?:masking|obfuscation)']
   second-order:
     - says: ['second order (?!statistic)\w+|hessians?|newton|l bfgs']
   evolution-sampling:

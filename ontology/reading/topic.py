@@ -27,7 +27,7 @@ def judge_topic(words: str, statements: list[Statement]) -> Verdict:
         len(any_of(cues["images"]).findall(words))
         + _PERTURBED_IMAGE_WEIGHT * _support(cues["perturbed-images"], statements)[0]
     )
-    if len(other_inputs) > images:
+    if len(other_inputs) > max(images, 1):  # one stray word settles nothing
         commonest = max(other_inputs, key=other_inputs.count)
         return Verdict(False, f'It is about inputs other than images ("{commonest}").')
 

@@ -15,12 +15,13 @@ other-inputs:
   - malware|intrusion|phishing|spam|network traffic|iot|wireless|protocols?|cyber\w*
   - graphs?|gnns?|node (?:features?|classification)|recommend\w+ (?:systems?|models?)|recommenders?|quantum|smart grids?
   - point clouds?|lidar|scannet|mesh(?:es)?|reinforcement learning|rewards?|mujoco|planners?|controllers?|rigid body
-  - source code|binar(?:y (?:code|similarity|files?)|ies)|executables?|business process\w*|stock|transactions?
+  - code (?:models?|examples)|gps|closed loop systems?|binar(?:y (?:code|similarity|files?)|ies)|executables?|business process\w*|stock|transactions?
   - adversarial (?:prompts?|suffix\w*)|jailbreak\w*|nsfw
 
 # A model of several modalities is still attacked through its images if the authors say so.
 perturbed-images:
   - adversarial (?:images?|patch(?:es)?)|(?:image|visual|pixel) (?:and \w+ )?(?:perturbations?|attacks?)|perturb\w* (?:the |an |both )?(?:input )?images?
+  - adversarial texts? and images?|image and text (?:\w+ )?attacks|imagenet\w*|cifar\w*|mnist
 
 # Attacks named like this are the opponent, not the contribution, and give no vote for an attack.
 opposed:
@@ -78,6 +79,7 @@ rivals:
       - denois\w+ auto ?encoders?|denoise auto ?encoders?|adversarial purification|(?:difficult|hard|harder) to (?:defeat|attack|fool)
       - (?:counteract\w*|combat\w*|recover\w* from|defeat\w* the effects? of|immun\w+ (?:to|against)) .. (?:attacks|<adversarial-example>)
       - (?:is|are|remains?|becomes?) (?:\w+ ){0,2}(?:robust|resilient|resistant) (?:to|against) ... (?:attacks|evasion|perturbations)
+      - classification with rejection|(?:maintain|retain|preserv)\w+ ... (?:under|over|against|despite) .. (?:adversarial )?attacks
       - regain\w*|robust (?:\w+ )?(?:classifiers?|filters?|architectures?)|attack (?:agnostic|tolerant)
   # Attack papers speak of robustness too, so it only decides when little else is said.
   - reason: It is about robustness and presents no attack
@@ -101,7 +103,8 @@ rivals:
       - evaluation framework|fair comparison|systemati[sz]ation of knowledge
       - visuali[sz]ation (?:system|tool)
       - our benchmark|(?:<propose>) ... (?:benchmark for|evaluation suite)|open (?:problems|challenges|questions)|(?:future )?research directions
-      - (?:we|and) (?:\w+ )?(?:categori[sz]e|classify them|summari[sz]e)
+      - (?:first|comprehensive|systematic) (?:evaluation|comparison) of .. attacks|good practices
+      - (?:we|and|to) (?:\w+ )?(?:categori[sz]e|classify them|summari[sz]e)
   - reason: It attacks training or the model itself, not the input at test time
     weight: 3
     says:
@@ -134,3 +137,4 @@ rivals:
       - <improve> (?:the )?(?:\w+ ){0,2}(?:generali[sz]ation|accuracy|performance) of .. (?:classifiers?|segmentation|ssl|<model>)
       - domain (?:generali[sz]ation|adaptation)|semi supervised|pseudo labels?|(?:attribution|interpretability|explanation) (?:<method>|results)
       - visually explain\w*|(?:quality|similarity) (?:assessment|measure) (?:between|called)|reverse engineering
+      - (?:leverag|us|employ|utili[sz])\w+ adversarial (?:attacks?|examples) .. (?:for|as) (?:data augmentation|regulari\w+|training)
