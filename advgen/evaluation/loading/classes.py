@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -70,10 +71,13 @@ def match_classes(
     """The index of each name that was found, the names of all classes, and notes."""
     distinct = sorted(set(found))
     names = list(class_names) if class_names else None
-    if all(map(INDEX.fullmatch, distinct)) and not set(distinct) <= set(names or ()):
+    are_numbers = all(map(INDEX.fullmatch, distinct))
+    if are_numbers and not set(distinct) <= set(names or ()):
         return {each: int(each) for each in distinct}, names, []
     if names:
-        return _by_name(distinct, names), names, []
+        indices = _by_name(distinct, names)
+        is_moved = are_numbers and any(int(each) != index for each, index in indices.items())
+        return indices, names, ["The labels were read as class names, not as indices."] * is_moved
     _require_sortable(distinct)
     order = some([f"{number} = {name}" for number, name in enumerate(distinct)], 10)
     note = (
@@ -81,6 +85,10 @@ def match_classes(
         " have another order or more classes, give --class-names."
     )
     return {name: number for number, name in enumerate(distinct)}, distinct, [note]
+
+
+def _key(name: str) -> str:
+    return fold(unicodedata.normalize("NFKC", name))  # macOS takes accents apart
 
 
 def _require_sortable(distinct: list[str]) -> None:
@@ -92,7 +100,7 @@ def _require_sortable(distinct: list[str]) -> None:
         raise InputError(f"the classes mix indices with names like {words[0]!r}: {fix}")
     spellings: dict[str, str] = {}
     for name in distinct:
-        if (other := spellings.setdefault(" ".join(name.casefold().split()), name)) != name:
+        if (other := spellings.setdefault(_key(name), name)) != name:
             raise InputError(f"{other!r} and {name!r} may be one class: spell them alike, or {fix}")
 
 
@@ -107,12 +115,12 @@ def _by_name(distinct: list[str], names: list[str]) -> dict[str, int]:
     holders = defaultdict(set)
     for number, name in enumerate(names):
         for part in name, *name.split(","), *WORDNET_ID.findall(name):
-            holders[fold(part)].add(number)
+            holders[_key(part)].add(number)
     indices = {}
     for each in distinct:
         if names.count(each) == 1:
             indices[each] = names.index(each)
-        elif len(held := holders[fold(ids.get(each, each))]) == 1:
+        elif len(held := holders[_key(ids.get(each, each))]) == 1:
             indices[each] = min(held)
         else:
             try:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from advgen.evaluation.errors import InputError
@@ -36,7 +36,7 @@ def opened(path: File) -> Iterator[Image.Image]:
                 yield image
         except Image.DecompressionBombError as error:
             raise too_large from error
-        except Image.UnidentifiedImageError as error:
+        except UnidentifiedImageError as error:
             raise InputError(
                 f"cannot read the image {path}: it is damaged, or none of {', '.join(FORMATS)}"
             ) from error

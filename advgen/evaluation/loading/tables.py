@@ -65,6 +65,7 @@ def read_table(
             continue
         if lines.setdefault(name, line) != line:
             raise InputError(f"{where} lists {name} again, after line {lines[name]}")
+        row = {role: unicodedata.normalize("NFKC", cell) for role, cell in row.items()}
         if "label" in row:
             table.labels.append(_label(row["label"], where, class_names or ()))
         if "tags" in row:
@@ -137,6 +138,8 @@ def _label(cell: str, where: str, class_names: Sequence[str]) -> str:
         raise InputError(f"{where} has no label: fill it in, or remove the row")
     if whole := re.fullmatch(r"\+?([0-9]+)(?:[.,]00?)?", cell):  # a column of floats gives 3.0
         return cell if cell in class_names else whole[1]
+    if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+0[0-8]", cell) and float(cell).is_integer():
+        return str(int(float(cell)))  # as numpy.savetxt writes it
     if re.fullmatch(r"[-+\u2212]?[0-9.,]+([eE][-+]?[0-9]+)?", cell) and cell not in class_names:
         raise InputError(f"{where} has the label {cell}, which is no class index and no name")
     return cell
