@@ -7,8 +7,10 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from advgen.templates.blocks.problem import Problem
+from advgen.templates.blocks.losses import log_odds, margin
+from advgen.templates.blocks.problem import Optimizer, Problem
 from advgen.templates.blocks.rows import Rows, choose
 
 
@@ -30,11 +32,70 @@ def random_search(
     rows.loss = problem.evaluate(rows, rows.delta).loss.nan_to_num(math.inf)
     yield
     for progress in problem.model.schedule(steps):
-        trial = problem.evaluate(rows, proposal.mutate(problem, rows, progress))
-        better = trial.loss <= rows.loss
-        rows.delta = choose(better, trial.delta, rows.delta)
-        rows.loss = choose(better, trial.loss, rows.loss)
+        stale = rows.loss.isnan()  # `follow_radius` has moved the point, so measure it again
+        candidate = choose(stale, rows.delta, proposal.mutate(problem, rows, progress))
+        loss = problem.evaluate(rows, candidate).loss.nan_to_num(math.inf)
+        better = stale | (loss <= rows.loss)
+        rows.delta, rows.loss = (
+            choose(better, candidate, rows.delta),
+            choose(better, loss, rows.loss),
+        )
         yield
+
+
+def follow_radius(problem: Problem, rows: Rows, *, optimizer: Optimizer) -> Iterator[None]:
+    """Find the smallest ball in one run of a bounded optimiser, which so keeps what it has learnt.
+
+    The ball grows until the goal is met, and then stays a share `rows.cut` below the smallest
+    success. That share doubles at a quick success and halves after a long wait.
+    """
+    if not hasattr(rows, "smallest"):
+        problem.evaluate(rows, torch.zeros_like(rows.low))
+        yield
+    rows.widest = problem.distance.size(torch.maximum(rows.high, -rows.low), rows)
+    rows.cut, rows.waited = torch.full_like(rows.met, 0.02), torch.zeros_like(rows.met)
+    rows.record = rows.smallest
+    radius = (0.98 * rows.record).where(rows.record.isfinite(), 0.03 * rows.widest)
+    rows.radius = radius.view(-1, 1, 1, 1)
+    started = before = problem.model.passes.max()
+    for _ in optimizer(problem, rows):
+        now, old = problem.model.passes.max(), rows.radius.flatten()
+        rows.waited, before = rows.waited + now - before, now
+        found, hit = rows.smallest.isfinite(), rows.smallest < rows.record
+        tired = rows.waited > 4 + (now - started) / 8
+        faster = (rows.cut * (1 + (rows.waited < 4))).clamp(max=0.3)
+        rows.cut = faster.where(hit, (rows.cut / (1 + tired * found)).clamp(min=0.002))
+        radius = (rows.smallest * (1 - rows.cut)).where(
+            found, (old * (1 + tired)).minimum(rows.widest)
+        )
+        rows.record, rows.waited = rows.smallest, rows.waited * ~(hit | tired)
+        rows.radius, moved = radius.view(-1, 1, 1, 1), radius != old
+        scaled = rows.delta * (radius / old).nan_to_num(1, 1).view(-1, 1, 1, 1)
+        rows.delta = choose(moved, problem.distance.project(scaled, rows), rows.delta)
+        rows.loss = getattr(rows, "loss", rows.met).masked_fill(moved, math.nan)
+        yield
+
+
+def soft_margin(scores: Tensor, rows: Rows) -> Tensor:
+    """The margin to leave a label, cross-entropy to reach one. Both fade once the goal is met.
+
+    A margin is a poor guide to a target: it rewards pushing down one rival while the next rises.
+    """
+    return functional.softplus(margin(scores, rows).where(rows.sign > 0, log_odds(scores, rows)))
+
+
+class Resumed:
+    """Starts another proposal from the best point of an earlier optimiser."""
+
+    def __init__(self, *, proposal: Proposal) -> None:
+        self.proposal = proposal
+
+    def first(self, problem: Problem, rows: Rows) -> Tensor:
+        return problem.distance.project(rows.best, rows)
+
+    def mutate(self, problem: Problem, rows: Rows, progress: float) -> Tensor:
+        # The coarsest variations would only undo what is there.
+        return self.proposal.mutate(problem, rows, 0.1 + 0.9 * progress)
 
 
 def random_signs(like: Tensor, *shape: int) -> Tensor:
@@ -48,19 +109,23 @@ def square_side(delta: Tensor, coverage: float, progress: float) -> int:
     return max(1, min(side, *delta.shape[2:]))
 
 
-def random_window(delta: Tensor, side: int) -> Tensor:
+def random_window(rows: Rows, side: int) -> Tensor:
     """For each row and channel, the flat pixel indices of one square: (N, C, side * side)."""
-    count, channels, height, width = delta.shape
-    span = torch.arange(side, device=delta.device)
-    top = torch.randint(height - side + 1, (count, 1, 1), device=delta.device)
-    left = torch.randint(width - side + 1, (count, 1, 1), device=delta.device)
-    return (top * width + left + (span[:, None] * width + span).flatten()).expand(-1, channels, -1)
+    count, channels, height, width = rows.low.shape
+    span = torch.arange(side, device=rows.low.device)
+    top = torch.randint(height - side + 1, (count, 16), device=span.device)
+    corners = top * width + torch.randint_like(top, width - side + 1)
+    # Of several squares take one whose middle can change, or a small mask would waste most queries.
+    middles = corners + side // 2 * (width + 1)
+    low, high = (bound[:, 0].flatten(1).gather(1, middles) for bound in (rows.low, rows.high))
+    corner = corners.gather(1, (high > low).byte().argmax(1, keepdim=True))
+    return (corner[:, None] + (span[:, None] * width + span).flatten()).expand(-1, channels, -1)
 
 
 class Squares:
     """Vertical stripes, then squares of one colour, always at the full size of the Linf ball."""
 
-    def __init__(self, *, coverage: float = 0.3) -> None:
+    def __init__(self, *, coverage: float = 0.8) -> None:
         self.coverage = coverage
 
     def first(self, problem: Problem, rows: Rows) -> Tensor:
@@ -69,7 +134,7 @@ class Squares:
         return stripes.clamp(rows.low, rows.high)
 
     def mutate(self, problem: Problem, rows: Rows, progress: float) -> Tensor:
-        window = random_window(rows.delta, square_side(rows.delta, self.coverage, progress))
+        window = random_window(rows, square_side(rows.delta, self.coverage, progress))
         low, high, old = (t.flatten(2).gather(2, window) for t in (rows.low, rows.high, rows.delta))
         colour = rows.radius[..., 0] * random_signs(old, *old.shape[:2], 1)
         # A square that changes nothing would waste a query.
@@ -78,45 +143,47 @@ class Squares:
         return rows.delta.flatten(2).scatter(2, window, new).view(rows.delta.shape)
 
 
-def dipole(like: Tensor, side: int) -> Tensor:
-    """A square of two bumps with opposite signs, side by side or one above the other."""
-    span = torch.arange(side, device=like.device) + 0.5
-    across = (span % (side / 2) - side / 4).abs()
-    ring = torch.maximum(across[:, None], (span - side / 2).abs()).floor()
-    bumps = (1 / (ring + 0.6) - 1 / (side / 2 + 1.6)) * torch.where(span < side / 2, 1, -1)[:, None]
-    return bumps.T if torch.rand((), device="cpu") < 0.5 else bumps
+def bump(like: Tensor, side: int, order: int) -> Tensor:
+    """A square with one peak, or with two of opposite signs. Under L1 the peaks are sharp."""
+    span = torch.arange(side, device=like.device)
+
+    def peak(row: int) -> Tensor:
+        ring = torch.maximum((span[:, None] - row).abs(), (span - side // 2).abs())
+        return (1.0 + ring) ** (-3 if order == 1 else -0.5)
+
+    lot = torch.rand((), device="cpu")
+    if side < 2 or lot < 0.7:
+        return peak(side // 2)
+    pair = peak(side // 4) - peak(3 * side // 4)
+    return pair if lot < 0.85 else pair.T
 
 
 class MovingMass:
-    """A grid of bumps; then the mass of one square moves into a bump in another (L1 and L2)."""
+    """A grid of bumps; then a bump is added in a square, and the projection takes its mass from
+    everywhere else (L1 and L2)."""
 
-    def __init__(self, *, coverage: float = 0.3, order: int = 2) -> None:
+    def __init__(self, *, coverage: float = 0.8, order: int = 2) -> None:
         self.coverage, self.order = coverage, order
 
-    def mass(self, values: Tensor) -> Tensor:
-        return values.abs().pow(self.order).sum(2, keepdim=True)
-
-    def with_mass(self, values: Tensor, mass: Tensor | float) -> Tensor:
-        return values * (mass / self.mass(values).clamp(min=1e-20)) ** (1 / self.order)
+    def added(
+        self, problem: Problem, rows: Rows, start: Tensor, bumps: Tensor, radii: float
+    ) -> Tensor:
+        size = torch.linalg.vector_norm(bumps, self.order, (1, 2, 3), keepdim=True)
+        return problem.distance.project(start.addcmul(bumps, radii * rows.radius / size), rows)
 
     def first(self, problem: Problem, rows: Rows) -> Tensor:
         count, channels, height, width = rows.low.shape
         side = max(1, min(height, width) // 5)
         signs = random_signs(rows.low, count, channels, -(-height // side), -(-width // side))
-        grid = torch.kron(signs, dipole(signs, side).contiguous())[:, :, :height, :width]
-        size = problem.distance.size(grid, rows).view(-1, 1, 1, 1)
-        return problem.distance.project(2 * rows.radius * grid / size, rows)
+        grid = torch.kron(signs, bump(signs, side, self.order).contiguous())[:, :, :height, :width]
+        return self.added(problem, rows, torch.zeros_like(rows.low), grid, 4)
 
     def mutate(self, problem: Problem, rows: Rows, progress: float) -> Tensor:
         side = square_side(rows.delta, self.coverage, progress)
-        side = min(max(side, 3), *rows.delta.shape[2:])
-        gaining, losing = random_window(rows.delta, side), random_window(rows.delta, side)
-        old = rows.delta.flatten(2)
-        rest = old.scatter(2, gaining, 0).scatter_(2, losing, 0)
-        unused = rows.radius[..., 0] ** self.order - self.mass(old).sum(1, keepdim=True)
-        freed = (self.mass(old) - self.mass(rest) + unused / old.shape[1]).relu()
-        bump = dipole(old, side).flatten() * random_signs(old, *old.shape[:2], 1)
-        shape = self.with_mass(bump, 1) + self.with_mass(old.gather(2, gaining), 1)
-        # Under L1, too much mass followed by the projection makes the perturbation sparser.
-        new = self.with_mass(shape, freed) * (3 if self.order == 1 else 1)
-        return problem.distance.project(rest.scatter_(2, gaining, new).view(rows.delta.shape), rows)
+        signs = random_signs(rows.low, *rows.low.shape[:2], 1)
+        bumps = torch.zeros_like(rows.low).flatten(2)
+        bumps.scatter_(
+            2, random_window(rows, side), signs * bump(signs, side, self.order).flatten()
+        )
+        radii = (0.6 if self.order == 1 else 0.35) * (1 - 0.7 * progress)
+        return self.added(problem, rows, rows.delta, bumps.view(rows.low.shape), radii)
