@@ -33,8 +33,9 @@ class Spec(BaseModel):
         return {name: value for name, value in stated if value is not None}
 
     def having(self, option_id: str, **values: Any) -> "Spec":
-        """A copy that has the option, with these parameters on top of its stated ones."""
-        stated = OF_OPTION.get(option_id, Parameters)(**self.values(option_id) | values)
+        """A copy that has the option, with these parameters on top; None takes one away."""
+        merged = (self.values(option_id) | values).items()
+        stated = OF_OPTION.get(option_id, Parameters)(**{k: v for k, v in merged if v is not None})
         return self.model_copy(update={"options": self.options | {option_id: stated}})
 
     def without(self, *option_ids: str) -> "Spec":

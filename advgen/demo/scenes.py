@@ -10,7 +10,7 @@ from torch import Tensor
 CLASS_NAMES = ["sky", "building", "road", "car", "pedestrian"]
 SKY, BUILDING, ROAD, CAR, PEDESTRIAN = range(len(CLASS_NAMES))
 HEIGHT, WIDTH = 48, 64
-COLOURS = [(150, 175, 205), (150, 130, 120), (105, 105, 112), (85, 105, 145), (140, 100, 100)]
+COLOURS = [(150, 175, 205), (150, 130, 120), (105, 105, 112), (85, 105, 145), (126, 100, 106)]
 
 
 def street_scenes(count: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -28,7 +28,7 @@ def _scene(dice: random.Random) -> tuple[Image.Image, Image.Image]:
     labels, image = Image.new("L", (WIDTH, HEIGHT)), Image.new("RGB", (WIDTH, HEIGHT))
 
     def paint(label: int, *boxes: tuple[int, int, int, int]) -> None:
-        colour = tuple(channel + dice.randint(-12, 12) for channel in COLOURS[label])
+        colour = tuple(channel + dice.randint(-6, 6) for channel in COLOURS[label])
         for box in boxes:
             ImageDraw.Draw(labels).rectangle(box, label)
             ImageDraw.Draw(image).rectangle(box, colour)

@@ -17,6 +17,7 @@ model-knowledge: white-box
 data-knowledge: training-data
 input-constraint: digital
 attack: metzen-dynamic
+parameters: {steps: 400, minibatch: 2, emphasis: 0.3}
 """
 
 

@@ -56,3 +56,12 @@ cw-l2:
     objective: {penalised: {power: 2}}
     loss: hinge
     estimator: backprop
+
+penalty:
+  title: Adam on the loss plus a fixed multiple of the distance
+  default: 13
+  needs: [fixed-penalty, individual]
+  spec: {imperceptibility: {lp: {norm: l2, penalty: 0.1}}}
+  blocks:
+    optimizer: {adam: {steps: 200, anneal: 0.99}}
+    keeper: keep-smallest

@@ -66,7 +66,11 @@ def class_balanced(scores: Tensor, rows: Rows, *, loss: Loss, balance: float = 1
 
 def plausible(scores: Tensor, rows: Rows, *, loss: Loss, plausibility: float = 1.0) -> Tensor:
     """Adds the expected share of neighbouring pixels that differ: real scenes have few edges."""
-    p = scores.softmax(1)
+    best = scores.detach().topk(2, 1).values
+    # Soft only near ties, whatever the scale of the scores.
+    p = (scores / (0.25 * (best[:, :1] - best[:, 1:]).mean((2, 3), keepdim=True) + 1e-12)).softmax(
+        1
+    )
     differing = (1 - (p[:, :, 1:] * p[:, :, :-1]).sum(1)).sum((1, 2))
     differing = differing + (1 - (p[..., 1:] * p[..., :-1]).sum(1)).sum((1, 2))
     return loss(scores, rows) + plausibility * differing.view(-1, 1, 1) / p[0, 0].numel()

@@ -125,9 +125,13 @@ def reshape_regions(
     return editing(after, after != before, focus)
 
 
+def clean_scores(problem: Problem, rows: Rows) -> Tensor:
+    return problem.model.in_chunks(lambda r: Rows(of=problem.model(r.x, r.index)), rows).of
+
+
 def resize_class(problem: Problem, rows: Rows, *, classes: Sequence[int], grow: int = 0) -> Rows:
     """Growing classes take the images where they are the runner-up; shrinking ones lose theirs."""
-    scores = problem.model.in_chunks(lambda r: Rows(of=problem.model(r.x, r.index)), rows).of
+    scores = clean_scores(problem, rows)
     labels = scores.max(1).indices
     inside = among(labels, classes)
     sign = -torch.ones_like(labels, dtype=torch.float32)
