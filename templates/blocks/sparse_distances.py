@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from advgen.templates.blocks.distances import room_towards
+from advgen.templates.blocks.distances import room_towards, total
 from advgen.templates.blocks.rows import Rows
 
 
@@ -28,11 +28,14 @@ class L0:
         return inside * among_largest(self.pooled(inside * (2 * delta - inside)), rows.radius)
 
     def steepest(self, gradient: Tensor, delta: Tensor, rows: Rows) -> Tensor:
-        # Towards the best corner of ball and box. No step has size one in a norm that ignores
-        # scale, so this is scaled for a quarter of a radius to carry a value to its bound.
+        # Towards the best corner of ball and box, which a step of one radius reaches. A shorter
+        # one takes only the most useful units far enough to displace those that are in use.
         room = room_towards(-gradient, rows)
-        chosen = among_largest(self.pooled(gradient.abs() * room), rows.radius)
-        return -4 * gradient.sign() * room * chosen / rows.radius.clamp(min=1)
+        gain = self.pooled(gradient.abs() * room)
+        chosen = among_largest(gain, rows.radius)
+        usual = (total(gain * chosen) / total(chosen).clamp(min=1)).clamp(min=1e-37)
+        reach = (2 * (gain * chosen) / usual).clamp(min=1) * chosen
+        return -gradient.sign() * room * reach / rows.radius.clamp(min=1)
 
 
 class PixelL0(L0):
