@@ -49,7 +49,8 @@ def listing(answer: "Answer", shown: int | None) -> Iterator[str]:
     for match in answer.published:
         notes = [f"preset {match.preset}"] if match.preset in generable else []
         notes += [f"not stated: {', '.join(match.fit.not_stated)}"] if match.fit.not_stated else []
-        published.append([*_cited(match.entry), match.fit.setting.task, "; ".join(notes)])
+        setting = match.fit.setting
+        published.append([*_cited(match.entry), setting.task, setting.access, "; ".join(notes)])
     yield from _section("Published attacks that fit", published, shown)
     rows = [[each.name, each.title] for each in generable.values()]
     yield from _section("Attacks that advgen generates for it", rows, shown)

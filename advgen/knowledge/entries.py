@@ -50,6 +50,14 @@ class Setting:
             grouped.setdefault(option.dimension, []).append(option.name)
         return grouped
 
+    @property
+    def access(self) -> str:
+        """How it gets at the model, in a few words."""
+        chosen = self.by_dimension()
+        if chosen.get("model-basis") == ["surrogate-model"]:
+            return "transfer from a surrogate"
+        return ", ".join(chosen.get("model-knowledge", ["access not stated"]))
+
     def to_dict(self) -> dict[str, Any]:
         details = {"norms": list(self.norms), "measures": list(self.measures)}
         return {"task": self.task, "options": self.by_dimension(), **details}

@@ -88,6 +88,7 @@ def _attack(entry: Entry, columns: dict[str, list[Facts]]) -> dict[str, Any]:
     settings = [
         {
             "task": setting.task,
+            "access": setting.access,
             "preset": entry.preset if _is_generable(entry, setting) else None,
             "columns": [columns[name].index(facts) for name, facts in offered_by(setting).items()],
         }

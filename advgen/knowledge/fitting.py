@@ -81,6 +81,15 @@ def _level(option_id: str) -> int:
     return max((1 + _level(below) for below in options()[option_id].exceeds), default=0)
 
 
+def _model_knowledge(wanted: Facts, offered: Facts) -> Judgement:
+    """A paper that does not say what it needs is sure to fit only those who know everything."""
+    if offered:
+        return _knowledge(wanted, offered)
+    if "model-knowledge.white-box" in wanted:
+        return Judgement(1 + _level("model-knowledge.white-box"), is_stated=False)
+    return _needs("knowledge that its paper does not state")
+
+
 def _knowledge(wanted: Facts, offered: Facts) -> Judgement:
     if not offered:
         return _NOT_STATED
@@ -145,7 +154,7 @@ _JUDGES: dict[str, Callable[[Facts, Facts], Judgement]] = {
     "specificity": _any_shared("the {} goal"),
     "scope": _any_shared("{} scope"),
     "imperceptibility": _imperceptibility,
-    "model-knowledge": _knowledge,
+    "model-knowledge": _model_knowledge,
     "data-knowledge": _knowledge,
     "input-constraint": _input_constraint,
     "model-basis": _model_basis,

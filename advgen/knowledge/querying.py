@@ -54,7 +54,9 @@ class Match:
 
     @property
     def reason(self) -> str:
-        return f"needs {', and '.join(self.needs.values())}" if self.needs else "fits"
+        if self.needs:
+            return f"needs {', and '.join(self.needs.values())}"
+        return f"fits ({self.fit.setting.task}, {self.fit.setting.access})"
 
     def to_dict(self) -> dict[str, Any]:
         about = {key: value for key, value in vars(self.entry).items() if key != "settings"}

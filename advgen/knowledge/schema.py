@@ -9,6 +9,8 @@ from advgen.synthesizer.presets import presets
 
 Schema = dict[str, Any]
 _FRACTION = {"type": "string", "pattern": r"^[-+]?[0-9.]+([eE][-+]?[0-9]+)?( */ *[0-9.]+)?$"}
+# pydantic leaves its own names on a limit that follows a validator.
+_KEYWORDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _NULL = {"type": "null"}
 
 
@@ -64,7 +66,11 @@ def _as_typed(canonical: Schema) -> Schema:
     """Widen a canonical value's schema to the short forms that the parser reads as well."""
     if "$ref" in canonical:  # a map: packed, in rows, or the name of its file
         return {"type": ["object", "array", "string"]}
-    schema = {key: value for key, value in canonical.items() if key not in ("title", "default")}
+    schema = {
+        _KEYWORDS.get(key, key): value
+        for key, value in canonical.items()
+        if key not in ("title", "default")
+    }
     if "anyOf" in schema:
         return schema | {"anyOf": list(map(_as_typed, schema["anyOf"]))}
     if schema.get("type") in ("number", "integer"):

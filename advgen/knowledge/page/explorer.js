@@ -80,7 +80,7 @@ function attackItem({ attack, setting, needs, notStated }) {
   const silence = notStated.map(({ name }) => name).join(", ");
   return element("li", {},
     element(attack.url ? "a" : "span", { className: "name", title: attack.title, ...link }, attack.name),
-    element("span", { className: "note" }, `${attack.year}, ${setting.task}`),
+    element("span", { className: "note" }, `${attack.year}, ${setting.task}, ${setting.access}`),
     setting.preset && element("code", { className: "preset" }, `attack: ${setting.preset}`),
     needs.length && element("span", { className: "needs" }, `needs ${needs.join(", and ")}`),
     silence && element("span", { className: "note" }, `not stated: ${silence}`),

@@ -1,0 +1,200 @@
+"""The catalogue, its cache, and the graph as a whole."""
+
+import http.server
+import json
+import re
+import threading
+
+import jsonschema
+import pytest
+import rdflib
+from knowledge_base import ENTRY, own_catalogue, private_cache, run, run_json  # noqa: F401
+
+import advgen
+from advgen.knowledge.catalogue import load_catalogue, look_up
+from advgen.knowledge.entries import CatalogueError
+from advgen.knowledge.graph import whole_graph
+from advgen.knowledge.indexing import SHIPPED
+from advgen.knowledge.remembering import Derived
+from advgen.ontology.taxonomy import options
+from advgen.synthesizer.presets import presets
+
+
+@pytest.mark.parametrize("derived", SHIPPED, ids=lambda derived: derived.name)
+def test_shipped_index_is_current(derived):
+    assert derived.is_shipped(), "run: python -m advgen.knowledge.indexing"
+
+
+def test_catalogue_covers_every_option_and_cites_every_entry():
+    entries = load_catalogue()
+    settings = [setting for entry in entries for setting in entry.settings]
+    used = {each for setting in settings for each in (*setting.options, f"task.{setting.task}")}
+    assert len(entries) >= 150
+    assert used >= options().keys()
+    assert all(entry.url for entry in entries)
+
+
+def test_every_name_alias_and_id_leads_to_its_entry():
+    entries = load_catalogue()
+    for entry in entries:
+        assert look_up(entry.name, entries) == [entry]
+        for name in [*entry.aliases, entry.url]:
+            assert entry in look_up(name, entries), name
+
+
+def test_own_entries_are_queried_classified_and_exported(tmp_path):
+    path = own_catalogue(tmp_path)
+    spec = {"scope": "universal", "model-knowledge": "label-only"}
+    assert "Nightjar" in [each.name for each in advgen.query(spec, catalogues=path).published]
+    assert run_json("classify", "nj 1", "--catalogue", path)["options"]["scope"] == ["universal"]
+    assert advgen.sparql('ASK { ?a ag:name "Nightjar" }', [path]) is True
+    path.write_text(path.read_text().replace("universal", "individual"))
+    assert advgen.classify("Nightjar", catalogues=path).options["scope"] == ["individual"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("label-only", "label-only, ag:model-knowledge.white-box", "ours: .*contradicts"),
+        ("scope.universal", "scope.universl", "did you mean universal"),
+        ("ag:scope.universal", "ag:universal", "DIMENSION.OPTION"),
+        ("ag:option", "ag:optoin", "did you mean option"),
+        ('"classification"', '"clasification"', "did you mean classification"),
+        ('"l2"', '"l3"', "unknown norm"),
+        (" ag:imperceptibility.lp,", "", "l2 goes with"),
+        ("2031", '"soon"', "not a valid year"),
+        ("2031", '2031 ; ag:arxiv "javascript:alert(1)"', "not a valid arxiv"),
+        ('"Nightjar"', '"Nightjar", "Owl"', "2 values for name"),
+        ('ag:summary "Glows." ;', "", "lacks summary"),
+        ("a ag:PublishedAttack ;", "", "lacks `a ag:PublishedAttack`"),
+        ("attack:ours", "attack:pgd", "id pgd already"),
+        ("] .", "", "as Turtle"),
+        (ENTRY, "", "holds no"),
+    ],
+    ids=lambda text: text[:25],
+)
+def test_wrong_entry_is_refused_with_its_cause(tmp_path, old, new, message):
+    with pytest.raises(CatalogueError, match=message):
+        load_catalogue(own_catalogue(tmp_path, ENTRY.replace(old, new)))
+
+
+def test_cache_saves_work_but_is_never_needed(tmp_path, monkeypatch):
+    source, calls = tmp_path / "source", []
+    derived = Derived("probe", [source], lambda: calls.append(1) or source.read_text())
+    source.write_text("one")
+    assert (derived.get(), derived.get(), len(calls)) == ("one", "one", 1)
+    source.write_text("two")
+    assert derived.get() == "two"
+    kept = tmp_path / "cache" / "advgen" / "probe.json"
+    assert json.loads(kept.read_text())["data"] == "two"
+    for damaged in kept.read_bytes().replace(b"two", b"six"), b"\xff", b"":
+        kept.write_bytes(damaged)
+        assert derived.get() == "two"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(source))  # no folder can be made there
+    assert derived.get() == "two"
+
+
+def without_blank_names(graph):
+    """Exact for a graph whose blank nodes hold no blank nodes, and far faster than isomorphism."""
+
+    def spelt(term):
+        is_blank = isinstance(term, rdflib.BNode)
+        return frozenset(graph.predicate_objects(term)) if is_blank else term
+
+    return {(spelt(subject), predicate, spelt(value)) for subject, predicate, value in graph}
+
+
+@pytest.mark.parametrize("format", ["turtle", "json-ld"])
+def test_export_reloads_as_the_same_graph(format):
+    reloaded = rdflib.Graph().parse(data=run("query", "--export", format).stdout, format=format)
+    original = whole_graph()
+    assert len(reloaded) == len(original)
+    assert without_blank_names(reloaded) == without_blank_names(original)
+
+
+def test_sparql_agrees_with_the_entries():
+    text = "SELECT DISTINCT ?name { ?a ag:name ?name ; ag:setting/ag:option ag:scope.universal }"
+    expected = [
+        [entry.name]
+        for entry in load_catalogue()
+        if any("scope.universal" in setting.options for setting in entry.settings)
+    ]
+    assert sorted(run_json("query", "--sparql", text)["rows"]) == sorted(expected)
+    built = advgen.sparql("CONSTRUCT WHERE { attack:pgd ag:year ?year }")
+    assert built.rows == [["attack:pgd", "ag:year", 2017]]
+    assert run_json("query", "--sparql", "ASK { ?a ag:year 1999 }", code=1) == {"answer": False}
+
+
+def test_sparql_neither_writes_nor_reaches_out(tmp_path):
+    requests = []
+
+    class Recorder(http.server.BaseHTTPRequestHandler):
+        def handle(self):
+            requests.append(self.client_address)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Recorder) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url, file = f"<http://127.0.0.1:{server.server_port}/>", own_catalogue(tmp_path).as_uri()
+        service = f"SERVICE SILENT {url} {{ ?s ?p ?o }}"
+        refused = {
+            f"SELECT * {{ {service} }}": "SERVICE is refused",
+            f"SELECT * {{ {service.replace('SER', 'ser')} }}": "SERVICE is refused",
+            f"ASK {{ OPTIONAL {{ SELECT * {{ FILTER NOT EXISTS {{ {service} }} }} }} }}": "SERVICE",
+            f"SELECT * {{ ?s ?p ?o }} ORDER BY (EXISTS {{ {service} }})": "SERVICE is refused",
+            f"SELECT * FROM {url} {{ ?s ?p ?o }}": "FROM is refused",
+            f"DESCRIBE ?s FROM NAMED <{file}> {{ ?s ?p ?o }}": "FROM is refused",
+            f"LOAD <{file}>": "only reads",
+            "DELETE WHERE { ?s ?p ?o }": "only reads",
+        }
+        try:
+            for text, message in refused.items():
+                assert message in run_json("query", "--sparql", text, code=2)["error"]
+        finally:
+            server.shutdown()
+    assert not requests
+    assert advgen.sparql('ASK { FILTER("SERVICE FROM" != "") }') is True
+
+
+def test_bibtex_has_one_record_a_paper_and_keeps_text_as_text(tmp_path):
+    path = own_catalogue(tmp_path, ENTRY.replace("Fooling", r"90% }\\input{x} &"))
+    text = advgen.query({"scope": "universal"}, catalogues=path).bibtex()
+    assert text.count("eprint = {1704.05712}") == 1
+    assert r"90\% \textbraceright{}\textbackslash{}input" in text
+    assert text.count("{") == text.count("}")
+    keys = re.findall(r"^@misc\{(.*),", text, re.MULTILINE)
+    assert len(keys) == len(set(keys)) > 10
+
+
+def test_frameworks_give_techniques_and_their_mitigations():
+    found = advgen.frameworks({"model-knowledge": "label-only", "input-constraint": "physical"})
+    techniques = {each.id: each.because for each in found.techniques}
+    assert techniques["AML.T0041"] == ["input-constraint.physical"]
+    assert {"AML.T0040", "AML.T0043.001", "NISTAML.025"} <= techniques.keys()
+    assert "AML.T0044" not in techniques
+    assert {each.id: each.because for each in found.mitigations}["AML.M0009"] == ["AML.T0041"]
+    assert "AML.T0044" in run("query", "pgd", "--frameworks").stdout
+
+
+def test_schema_accepts_valid_specs_and_rejects_mistakes():
+    schema = run_json("query", "--schema")
+    jsonschema.Draft202012Validator.check_schema(schema)
+    is_valid = jsonschema.Draft202012Validator(schema).is_valid
+    good = [
+        {"specificity": {"dynamic-target": {"remove": 9}}, "scope": ["universal"], "passes": 9},
+        {"imperceptibility": [{"lp": {"norm": "linf", "eps": "10/255"}}, "detector"]},
+        {"imperceptibility": {"lp": {"eps": "min"}, "output": None}},
+        {"task": {"segmentation": {"class-names": ["sky"]}}},
+        {"specificity": {"confusing-target": {"shift": 3}}},
+        {"input-constraint": {"spatial": {"boxes": [0, 0, 4, 4]}}},
+        *({"attack": name, **preset.spec} for name, preset in presets().items()),
+    ]
+    bad = [
+        {"scoop": "universal"},
+        {"scope": "global"},
+        {"imperceptibility": {"lp": {"norm": "l3"}}},
+        {"imperceptibility": {"lp": {"eps": -1}}},
+        {"imperceptibility": {"lp": {"radius": 1}}},
+        {"attack": "no-such-attack"},
+    ]
+    assert [spec for spec in good if not is_valid(spec)] == []
+    assert [spec for spec in bad if is_valid(spec) or advgen.check(spec).valid] == []
