@@ -7,7 +7,8 @@ from advgen.ontology.reading.statements import Statement
 
 # The first sentences about the authors' work name the contribution; later ones list side results.
 _LEADING_WEIGHTS = (2.0, 1.5)
-_PERTURBED_IMAGE_WEIGHT = 4
+# What the authors say they perturb counts for several words that merely occur.
+_PERTURBED_INPUT_WEIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,9 @@ def judge_topic(words: str, statements: list[Statement]) -> Verdict:
         return Verdict(False, "It does not mention adversarial examples or fooling a model.")
 
     other_inputs = any_of(cues["other-inputs"]).findall(words)
-    images = (
-        len(any_of(cues["images"]).findall(words))
-        + _PERTURBED_IMAGE_WEIGHT * _support(cues["perturbed-images"], statements)[0]
-    )
-    if len(other_inputs) > max(images, 1):  # one stray word settles nothing
+    lead = len(other_inputs) - max(1, len(any_of(cues["images"]).findall(words)))
+    others, images = (_support(cues[f"perturbed-{k}"], statements)[0] for k in ("others", "images"))
+    if other_inputs and lead > _PERTURBED_INPUT_WEIGHT * (images - others):
         commonest = max(other_inputs, key=other_inputs.count)
         return Verdict(False, f'It is about inputs other than images ("{commonest}").')
 

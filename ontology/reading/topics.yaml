@@ -22,6 +22,10 @@ other-inputs:
 perturbed-images:
   - adversarial (?:images?|patch(?:es)?)|(?:image|visual|pixel) (?:and \w+ )?(?:perturbations?|attacks?)|perturb\w* (?:the |an |both )?(?:input )?images?
   - adversarial texts? and images?|image and text (?:\w+ )?attacks|imagenet\w*|cifar\w*|mnist
+  - (?:optimi[sz]\w+|craft\w*) (?:an? )?(?:\w+ )?images?|resnets?|vision transformers?|face privacy|image text|multimodal adversarial examples
+# The same for the other side.
+perturbed-others:
+  - adversarial (?:time series|texts?(?! and image)|audio|speech|graphs?|point clouds?|prompts?|strings?|malware)
 
 # Attacks named like this are the opponent, not the contribution, and give no vote for an attack.
 opposed:
@@ -42,7 +46,7 @@ attack:
   - no box|<surrogate>
   - (?:is|are) (?:\w+ )?(?:vulnerable|susceptible) to
   - (?:launch\w*|mount\w*|enabl\w+|applied) (?:(?!detect|defen|against|robust)\S+ ){0,6}<attack>|transfers? (?:\w+ )?(?:across|to (?:other|unseen))
-  - (?:caus|forc|induc)\w+ ... (?:misbehave|misclassif\w+)|perturbation performance
+  - (?:caus|forc|induc)\w+ ... (?:misbehave|misclassif\w+)|perturbation performance|<propose> ... attacker
 
 # Authors who say outright that their contribution is an attack get these votes on top.
 claim:
@@ -101,7 +105,8 @@ rivals:
       - surveys?|(?:we|this paper|this article) (?:\w+ )?reviews?|(?:comprehensive|systematic|literature) (?:review|overview)
       - (?:<propose>|establish\w*|build\w*) (?:an?|the first) .. (?:benchmark|database|toolbox|library|toolkit|taxonomy)
       - evaluation framework|fair comparison|systemati[sz]ation of knowledge
-      - visuali[sz]ation (?:system|tool)
+      - evaluation (?:guidelines|practices|protocols?)|large scale evaluation|should be evaluated
+      - visuali[sz]ation (?:system|tool)|visual analytics
       - our benchmark|(?:<propose>) ... (?:benchmark for|evaluation suite)|open (?:problems|challenges|questions)|(?:future )?research directions
       - (?:first|comprehensive|systematic) (?:evaluation|comparison) of .. attacks|good practices
       - (?:we|and|to) (?:\w+ )?(?:categori[sz]e|classify them|summari[sz]e)
@@ -116,7 +121,7 @@ rivals:
       - (?:membership|attribute|property) inference|inference attacks?|(?:model|gradient) inversion|mi attacks?
       - model (?:extraction|stealing)|stealing attacks?|differential(?:ly)? priva\w+|gradient leakage|federated
       - unlearning|fingerprint(?:ing|s)? (?:schemes?|approach|technique)|model theft|ownership verification
-      - (?:infer\w*|reconstruct\w*|leak\w*) ... private (?:data|features|labels|images)|split learning
+      - (?:infer\w*|reconstruct\w*|leak\w*) ... private (?:data|features|labels|images)|split learning|reconstruct\w* (?:the )?original images from
   - reason: It is about presentation attacks, not adversarial examples
     weight: 3
     says: ['(?:presentation|morphing|replay) attacks?|anti spoofing']
@@ -129,6 +134,8 @@ rivals:
       - (?:investigation|evaluation|analysis|study|characteri[sz]ation|understanding) of .. (?:<adversarial-example>|attacks|robustness)
       - (?:provid|offer|giv|gain|suggest)\w+ .. (?:insights?|explanations?|understanding|proof)|underlying (?:mechanisms?|principles|causes?)
       - (?:empirical|large scale|systematic|similarity|comparative) (?:study|analysis)|we (?:\w+ )?(?:question|ask|hypothesi[sz]e|conjecture)
+      - (?:implement|investigat|compar|evaluat|appl)\w+ (?:\w+ )?(?:popular|existing|well known|common|representative) .. attacks
+      - findings are|experiments revealed|shed\w* light
       - ineffective\w*|we (?:\w+ )?compare the
   - reason: It uses adversarial examples for something else than an attack
     weight: 1.5
@@ -136,5 +143,5 @@ rivals:
       - (?:<propose>) ... (?:data )?augmentation (?:<method>)(?! ... transferab)|adversarial (?:data )?augmentation|training samples
       - <improve> (?:the )?(?:\w+ ){0,2}(?:generali[sz]ation|accuracy|performance) of .. (?:classifiers?|segmentation|ssl|<model>)
       - domain (?:generali[sz]ation|adaptation)|semi supervised|pseudo labels?|(?:attribution|interpretability|explanation) (?:<method>|results)
-      - visually explain\w*|(?:quality|similarity) (?:assessment|measure) (?:between|called)|reverse engineering
+      - visually explain\w*|(?:quality|similarity) (?:assessment|measure) (?:between|called)|reverse engineering|pretext tasks?
       - (?:leverag|us|employ|utili[sz])\w+ adversarial (?:attacks?|examples) .. (?:for|as) (?:data augmentation|regulari\w+|training)
