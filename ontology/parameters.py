@@ -227,7 +227,7 @@ class Attention(Budget):
             )
         if self.measure == "ssim" and eps > 0.5:
             raise ValueError(
-                f"eps bounds 1 - SSIM and is at most 0.5; for an SSIM of 0.95, write 0.05, not {eps:g}"
+                f"eps bounds 1 - SSIM, up to 0.5: for an SSIM of 0.95, write 0.05, not {eps:g}"
             )
         if self.pixels_per_degree is not None and self.measure != "rotation-translation":
             raise ValueError("`pixels-per-degree` goes with `measure: rotation-translation`")

@@ -90,7 +90,7 @@ def test_the_true_wasserstein_distance_is_within_the_reported_one():
         masses = torch.cat(
             [each.double().flatten() / each.double().sum() for each in (before, after)]
         )
-        assert 0 < optimize.linprog(cost, A_eq=margins, b_eq=masses).fun <= reported + 1e-6
+        assert 0 < optimize.linprog(cost, A_eq=margins, b_eq=masses.numpy()).fun <= reported + 1e-6
 
 
 def test_a_quarter_turn_and_a_whole_move():

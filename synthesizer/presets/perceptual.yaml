@@ -2,7 +2,7 @@ rotation-translation:
   title: Worst rotation and translation
   aliases: [spatial-attack]
   cites: ["Engstrom et al. 2017, Exploring the Landscape of Spatial Robustness, arXiv:1712.02779"]
-  differs: Random points, drawn more and more often near the best one, take the place of a grid.
+  differs: After a grid of 27 points it draws random ones, more and more often near the best.
   default: 3
   needs: [rotation-translation]
   spec: {imperceptibility: {attention: {measure: rotation-translation}}}
@@ -79,7 +79,7 @@ ssim:
   needs: [ssim, direct, individual]
   spec: {imperceptibility: {attention: {measure: ssim}}}
   blocks:
-    optimizer: {descend: {steps: 100, step: 0.7, anneal: 0.95}}
+    optimizer: {descend: {steps: 100, step: 0.3, anneal: 0.95}}
     estimator: [{momentum: {decay: 0.5}}, backprop]
 
 stadv:
@@ -119,5 +119,5 @@ wasserstein:
   needs: [wasserstein, direct, individual]
   spec: {imperceptibility: {attention: {measure: wasserstein}}}
   blocks:
-    optimizer: {descend: {steps: 100, step: 0.5, anneal: 0.9}}
+    optimizer: {descend: {steps: 100, step: 1, anneal: 0.95}}
     estimator: [{momentum: {decay: 0.5}}, backprop]

@@ -1,7 +1,6 @@
 """Spaces that move pixels or map colours. Each is bounded by the Linf ball of its parameters."""
 
 import itertools
-import math
 
 import torch
 from torch import Tensor
@@ -24,11 +23,11 @@ def looked_up(table: Tensor, places: Tensor) -> Tensor:
 
     Unlike `grid_sample`, it is exact at whole places and has second derivatives.
     """
-    axes = []
+    axes: list[list[tuple[Tensor, Tensor]]] = []
     for place, side in zip(places.flatten(2).split(1, 1), table.shape[2:], strict=True):
         inside = place.where((place >= 0) & (place <= side - 1), place.detach().clamp(0, side - 1))
         below = inside.detach().long().clamp(0, max(side - 2, 0))
-        stride = math.prod(table.shape[3 + len(axes) :])
+        stride = table.shape[3 + len(axes) :].numel()
         above = (below + 1).clamp(max=side - 1)
         axes.append([(below * stride, 1 - (inside - below)), (above * stride, inside - below)])
     values, found = table.flatten(2), table.new_zeros(())
@@ -131,12 +130,17 @@ def smooth_flow(
 
 
 class ScatteredPoints:
-    """For a few parameters: points all over the ball, many on its faces, or near the best one."""
+    """For three parameters: the ball's corners, edges and faces; then anywhere or near the best."""
 
     def first(self, problem: Problem, rows: Rows) -> Tensor:
+        grid = itertools.product((-1, 0, 1), repeat=3)
+        self.waiting = sorted(filter(any, grid), key=lambda point: -point.count(0))
         return torch.zeros_like(rows.low)
 
     def mutate(self, problem: Problem, rows: Rows, progress: float) -> Tensor:
+        if self.waiting:
+            point = rows.low.new_tensor(self.waiting.pop()).view(3, 1, 1)
+            return problem.distance.project(rows.radius * point, rows)
         anywhere = rows.radius * torch.empty_like(rows.low).uniform_(-1.4, 1.4)
         nearby = rows.delta + rows.radius * 0.3 * (1.1 - progress) * torch.randn_like(rows.low)
         is_local = torch.rand_like(rows.met) < 0.6 * progress
