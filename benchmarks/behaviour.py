@@ -1,4 +1,4 @@
-"""Classify other libraries' attacks by running them, and compare with what they are documented to be.
+"""Classify other libraries' attacks by running them, and compare with their documentation.
 
     python benchmarks/behaviour.py [development|unseen] [part of a name]
 

@@ -49,7 +49,8 @@ def adv_lib(name: str, **settings: Any) -> Attack:
 
 
 def contenders(norm: str) -> Iterator[tuple[str, Attack]]:
-    yield "advgen default", ours(norm, PASSES // 2)
+    hopping = "sparse-rival-hopping" if norm == "l0" else "rival-hopping"
+    yield f"advgen {hopping}", ours(norm, PASSES // 2, attack=hopping)
     for name in PRESETS[norm]:
         yield f"advgen {name}", ours(norm, PASSES, attack=name)
     in_norm = partial(adv_lib, norm=ORDERS[norm])

@@ -4,7 +4,8 @@
 
 Each line of the file has `id`, `abstract`, `is_attack` and `labels` (dimension -> options).
 Titles are never read. With `--split`, the labels come from reading_labels.jsonl instead, which
-holds model-labelled arXiv ids without their text, so the file only needs `id` and `abstract`.
+holds model-labelled papers without their text, so the file only needs `id` and `abstract`. An id
+is an arXiv id, or a conference with the title.
 """
 
 import argparse

@@ -181,7 +181,7 @@ def prediction_in(output: Any) -> Any:
     """The scores or labels among all that a network returns."""
     if isinstance(output, Mapping):
         output = output["logits" if "logits" in output else "out"]
-    is_bundle = isinstance(output, tuple) and getattr(output[0], "ndim", 0)
+    is_bundle = isinstance(output, tuple) and getattr(output[0], "ndim", 0) > 0
     return output[0] if is_bundle else getattr(output, "logits", output)
 
 

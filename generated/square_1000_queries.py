@@ -233,7 +233,7 @@ def prediction_in(output: Any) -> Any:
     """The scores or labels among all that a network returns."""
     if isinstance(output, Mapping):
         output = output["logits" if "logits" in output else "out"]
-    is_bundle = isinstance(output, tuple) and getattr(output[0], "ndim", 0)
+    is_bundle = isinstance(output, tuple) and getattr(output[0], "ndim", 0) > 0
     return output[0] if is_bundle else getattr(output, "logits", output)
 
 
@@ -277,11 +277,13 @@ def margin(scores: Tensor, rows: Rows) -> Tensor:
 
 
 def soft_margin(scores: Tensor, rows: Rows) -> Tensor:
-    """The margin to leave a label, cross-entropy to reach one. Both fade once the goal is met.
+    """The margin to leave a label, and cross-entropy to reach one, squashed into (-1, 0).
 
     A margin is a poor guide to a target: it rewards pushing down one rival while the next rises.
+    Squashing keeps the order for one label; among many, it favours those that are about to flip.
     """
-    return functional.softplus(margin(scores, rows).where(rows.sign > 0, log_odds(scores, rows)))
+    lead = margin(scores, rows).where(rows.sign > 0, log_odds(scores, rows))
+    return -1 / (1 + functional.softplus(lead))
 
 
 def label_met(scores: Tensor, rows: Rows) -> Tensor:

@@ -109,7 +109,7 @@ def test_unusable_input(source, message):
 @pytest.mark.parametrize(
     "spec",
     [
-        "{specificity: {static-target: {target: 3}}, imperceptibility: {lp: {norm: l2, eps: 1e-5}}}",
+        "{specificity: {static-target: {target: 3}}, imperceptibility: {lp: {eps: 1e-5}}}",
         "{specificity: {dynamic-target: {remove: [1, 2]}}, model-knowledge: query-limited}",
         "{input-constraint: [physical, {spatial: {boxes: [[0, 0, 2, 2], [3, 3, 2, 2]]}}]}",
     ],

@@ -134,7 +134,7 @@ def _aimed_at_y(instrument: Instrument, attack: Attack) -> Run | None:
 
 
 def _goal(instrument: Instrument, run: Run) -> Iterator[Support]:
-    """On its way to a target an image may get stuck in another class, so most must agree, not all."""
+    """An image may get stuck in another class on its way to a target, so not all must agree."""
     reached, fooled, y = _reached(instrument, run), _fooled(instrument, run), instrument.y
     groups = [reached[fooled & (y == label)] for label in y.unique()]
     groups = [group for group in groups if len(group) >= _ENOUGH_FOOLED]

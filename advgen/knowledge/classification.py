@@ -10,8 +10,8 @@ from advgen.ontology.taxonomy import contradictions, dimensions
 
 Evidence = dict[str, dict[str, str]]
 
-# A paper that covers several of these is about the hardest: the least knowledge, the camera.
-_HARDEST_LAST = ("model-knowledge", "input-constraint")
+# A paper that covers several of these is about the hardest, such as the least knowledge.
+_HARDEST_LAST = ("scope", "model-knowledge", "input-constraint")
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ def draft(
     spec = Spec().having(f"task.{task}") if task in dimensions()["task"].options else Spec()
     for dimension in dimensions():
         names = list(options.get(dimension, ()))
-        if dimension in ("specificity", "scope"):
-            names = names[-1:]
-        elif dimension in _HARDEST_LAST:
+        if dimension in _HARDEST_LAST:
             names.reverse()
+        if dimension in ("specificity", "scope"):
+            names = names[:1]
         for option_id in (f"{dimension}.{name}" for name in names):
             if not contradictions([*spec.options, option_id]):
                 spec = spec.having(option_id)

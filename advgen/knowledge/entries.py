@@ -82,7 +82,8 @@ class Entry:
     def of(cls, plain: dict[str, Any]) -> "Entry":
         """From what `read_entries` gives."""
         settings = [Setting(task, *map(tuple, rest)) for task, *rest in plain["settings"]]
-        return cls(**plain | {"settings": settings})
+        fields: dict[str, Any] = plain | {"settings": settings}
+        return cls(**fields)
 
     @property
     def url(self) -> str | None:

@@ -34,7 +34,7 @@ def _subjects() -> dict[str, turtle.Description]:
 
 
 def frameworks(spec: Source | Spec) -> Frameworks:
-    """The techniques that a spec's stated options match, and what the frameworks set against them."""
+    """The techniques that a spec's stated options match, and their mitigations."""
     verdict = check(spec)
     if not verdict.valid:
         raise SpecError(verdict.errors)

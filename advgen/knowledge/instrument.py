@@ -1,4 +1,4 @@
-"""A small classifier that records what an attack does to it, and can be made to answer otherwise."""
+"""A small classifier that records what an attack does to it, and whose answers can be changed."""
 
 import hashlib
 import math

@@ -40,8 +40,7 @@ def judge_topic(words: str, statements: list[Statement]) -> Verdict:
         for score, sentence in [_support(rival["says"], statements)]
     ]
     rival_score, reason, sentence = max(rivals)
-    # A defence spreads its votes over robustness, detection and analysis.
-    if (rival_score + sum(score for score, _, _ in rivals)) / 2 > attack_score:
+    if rival_score > attack_score:
         return Verdict(False, f'{reason}: "{sentence}"')
     mentions = [s.sentence for s in offensive if any_of(cues["mention"]).search(s.affirmed)]
     if not attack_sentence and mentions and 3 * len(mentions) >= len(offensive):

@@ -56,8 +56,7 @@ claim:
 # With no votes at all, it is enough if a third of the authors' own statements mention one of these.
 mention: ['<attack>|<adversarial-example>|<perturbation>']
 
-# A rival's score is its votes times its weight. The best rival wins if its score, with half of the
-# others' scores, exceeds the votes for an attack.
+# The best rival wins if its votes, times its weight, exceed the votes for an attack.
 rivals:
   - reason: It presents a defence
     weight: 3

@@ -9,7 +9,7 @@ import torch
 from advgen.templates.blocks.distances import total, unit
 from advgen.templates.blocks.losses import rival_margin
 from advgen.templates.blocks.minimum_norm import cosine_fade, plane_distance, widest_radius
-from advgen.templates.blocks.planes import likeliest_rivals, per_row
+from advgen.templates.blocks.planes import likeliest_rivals, per_row, step_to_plane
 from advgen.templates.blocks.problem import Estimator, Problem
 from advgen.templates.blocks.rows import Rows, choose
 
@@ -74,7 +74,9 @@ class Descents:
         rows.delta = choose(rows.met > 0, rows.best, rows.lead)
         rows.radius = per_row(problem.distance.size(rows.delta, rows))
         yield from self.follow(problem, rows, 1.0, last=True)
-        problem.evaluate(rows, rows.delta)
+        # If the boundary is flat here, the nearest point of its plane is the exact answer.
+        excess, clean = -1.0001 * total(rows.mean * rows.best).flatten(), torch.zeros_like(rows.low)
+        problem.evaluate(rows, step_to_plane(problem, rows, clean, rows.mean, excess))
 
 
 def resize_ball(problem: Problem, rows: Rows, outcome: Rows, fade: float) -> None:

@@ -180,7 +180,9 @@ def leap_to_boundary(problem: Problem, rows: Rows, slopes: Tensor) -> None:
     for _ in range(2):
         offsets = rows.leads - rise(slopes, rows.delta)
         needed = offsets / (-rise(slopes, point)).clamp(min=1e-20)
-        scale = needed.amin(1).where(rows.sign.flatten() > 0, needed.amax(1))
+        # Until there is a first success, go further whatever the linear model says.
+        nearest = needed.amin(1).maximum(1.5 * rows.smallest.isinf())
+        scale = nearest.where(rows.sign.flatten() > 0, needed.amax(1))
         scale = 1.005 * scale.nan_to_num(1).clamp(0.25, 3).view(-1, 1, 1, 1)
         rows.radius = (scale * rows.radius).minimum(widest)
         point = problem.distance.project(scale * point, rows)

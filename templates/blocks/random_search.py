@@ -52,7 +52,8 @@ def follow_radius(problem: Problem, rows: Rows, *, optimizer: Optimizer) -> Iter
     if not hasattr(rows, "smallest"):
         problem.evaluate(rows, torch.zeros_like(rows.low))
         yield
-    rows.widest = problem.distance.size(torch.maximum(rows.high, -rows.low), rows)
+    size, rows.delta = problem.distance.size, rows.best
+    rows.widest = size(torch.maximum(rows.high, -rows.low), rows)
     rows.cut, rows.waited = torch.full_like(rows.met, 0.02), torch.zeros_like(rows.met)
     rows.record = rows.smallest
     radius = (0.98 * rows.record).where(rows.record.isfinite(), 0.03 * rows.widest)
@@ -71,17 +72,21 @@ def follow_radius(problem: Problem, rows: Rows, *, optimizer: Optimizer) -> Iter
         rows.record, rows.waited = rows.smallest, rows.waited * ~(hit | tired)
         rows.radius, moved = radius.view(-1, 1, 1, 1), radius != old
         scaled = rows.delta * (radius / old).nan_to_num(1, 1).view(-1, 1, 1, 1)
+        # A count of changed values ignores scale, so there scaling would only weaken the point.
+        scaled = choose(size(scaled, rows) == size(rows.delta, rows), rows.delta, scaled)
         rows.delta = choose(moved, problem.distance.project(scaled, rows), rows.delta)
         rows.loss = getattr(rows, "loss", rows.met).masked_fill(moved, math.nan)
         yield
 
 
 def soft_margin(scores: Tensor, rows: Rows) -> Tensor:
-    """The margin to leave a label, cross-entropy to reach one. Both fade once the goal is met.
+    """The margin to leave a label, and cross-entropy to reach one, squashed into (-1, 0).
 
     A margin is a poor guide to a target: it rewards pushing down one rival while the next rises.
+    Squashing keeps the order for one label; among many, it favours those that are about to flip.
     """
-    return functional.softplus(margin(scores, rows).where(rows.sign > 0, log_odds(scores, rows)))
+    lead = margin(scores, rows).where(rows.sign > 0, log_odds(scores, rows))
+    return -1 / (1 + functional.softplus(lead))
 
 
 class Resumed:

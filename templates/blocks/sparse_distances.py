@@ -29,12 +29,12 @@ class L0:
 
     def steepest(self, gradient: Tensor, delta: Tensor, rows: Rows) -> Tensor:
         # Towards the best corner of ball and box, which a step of one radius reaches. A shorter
-        # one takes only the most useful units far enough to displace those that are in use.
+        # one displaces the units in use only by those that are worth much more, or it would cycle.
         room = room_towards(-gradient, rows)
         gain = self.pooled(gradient.abs() * room)
         chosen = among_largest(gain, rows.radius)
-        usual = (total(gain * chosen) / total(chosen).clamp(min=1)).clamp(min=1e-37)
-        reach = (2 * (gain * chosen) / usual).clamp(min=1) * chosen
+        in_use = (-total(gradient * delta)).maximum(total(gain * chosen) / 4).clamp(min=1e-37)
+        reach = (2 * total(chosen) * (gain * chosen) / in_use).clamp(min=1) * chosen
         return -gradient.sign() * room * reach / rows.radius.clamp(min=1)
 
 
