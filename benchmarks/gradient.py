@@ -35,21 +35,56 @@ def foolbox(name: str, **settings: Any) -> Attack:
     return attack
 
 
+def in_art(model: nn.Module, x: Tensor) -> Any:
+    wrapper = peer("art.estimators.classification").PyTorchClassifier
+    return wrapper(model, nn.CrossEntropyLoss(), tuple(x.shape[1:]), 10, clip_values=(0, 1))
+
+
+def art(name: str, step: float, **settings: Any) -> Attack:
+    def attack(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Any:
+        built = getattr(peer("art.attacks.evasion"), name)(
+            in_art(model, x), eps=eps, eps_step=step * eps, batch_size=len(x), **settings
+        )
+        return torch.from_numpy(built.generate(x.numpy(), y.numpy()))
+
+    return attack
+
+
+def adv_lib(name: str, bound: str, **settings: Any) -> Attack:
+    def attack(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Any:
+        return getattr(peer("adv_lib.attacks"), name)(model, x, y, **{bound: eps}, **settings)
+
+    return attack
+
+
+QUIET = {"verbose": False}
 PEERS = {
-    "fgsm": {"torchattacks": torchattacks("FGSM"), "Foolbox": foolbox("FGSM")},
+    "fgsm": {
+        "torchattacks": torchattacks("FGSM"),
+        "Foolbox": foolbox("FGSM"),
+        "ART": art("FastGradientMethod", 1),
+    },
     "bim": {
         "torchattacks": torchattacks("BIM", 0.25, steps=10),
         "Foolbox": foolbox("LinfBasicIterativeAttack", steps=10),
+        "ART": art("BasicIterativeMethod", 0.25, max_iter=10, **QUIET),
     },
     "pgd": {
         "torchattacks": torchattacks("PGD", 0.25, steps=40),
         "Foolbox": foolbox("LinfPGD", steps=40, rel_stepsize=0.25),
+        "ART": art("ProjectedGradientDescent", 0.25, max_iter=40, num_random_init=1, **QUIET),
+        "adv-lib": adv_lib("pgd_linf", "ε", steps=40, relative_step_size=0.25),
     },
     "mi-fgsm": {
         "torchattacks": torchattacks("MIFGSM", 0.25, steps=10),
         "Foolbox": foolbox("MIFGSM", steps=10),
+        "ART": art("MomentumIterativeMethod", 0.25, max_iter=10, **QUIET),
     },
-    "apgd": {"torchattacks": torchattacks("APGD", steps=100)},
+    "apgd": {
+        "torchattacks": torchattacks("APGD", steps=100),
+        "ART": art("AutoProjectedGradientDescent", 2, max_iter=100, nb_random_init=1, **QUIET),
+        "adv-lib": adv_lib("apgd", "eps", norm=math.inf, n_iter=100, loss_function="ce"),
+    },
 }
 
 

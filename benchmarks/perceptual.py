@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 from common import Counted, load_data, load_model, peer, print_table
+from gradient import in_art
 from scipy import optimize, sparse
 from torch import Tensor
 
@@ -21,11 +22,6 @@ MODEL = "cifar10_resnet2b"
 
 def accuracy(model: Any, images: Tensor, y: Tensor) -> str:
     return f"{(model(images).argmax(1) == y).float().mean():.1%}"
-
-
-def in_art(model: Counted) -> Any:
-    wrapper = peer("art.estimators.classification").PyTorchClassifier
-    return wrapper(model, torch.nn.CrossEntropyLoss(), (3, 32, 32), 10, clip_values=(0, 1))
 
 
 def measures() -> None:
@@ -62,7 +58,7 @@ def patch() -> None:
     for target in 1, 5:
         model = Counted(network)
         art = peer("art.attacks.evasion").AdversarialPatchPyTorch(
-            in_art(model),
+            in_art(model, fit[0]),
             rotation_max=20,
             scale_min=0.8 * 14 / 32,
             scale_max=1.2 * 14 / 32,
@@ -108,7 +104,7 @@ def wasserstein() -> None:
     network, (x, y) = load_model(MODEL), load_data("cifar10_test", 12)
     model = Counted(network)
     art = peer("art.attacks.evasion").Wasserstein(
-        in_art(model),
+        in_art(model, x),
         eps=0.01,
         eps_step=0.01,
         eps_iter=100,

@@ -62,9 +62,8 @@ def test_measure_lp_and_region_hold_together(measure, norm, eps):
 
 def test_ssim_is_the_usual_one_and_its_budget_is_used():
     model, x, y = linear(shape=(3, 16, 20), count=3)
-    images = (
-        advgen.load(attention("ssim", eps=0.02) | {"passes": 8}).attack(model, x, y).adversarial
-    )
+    attack = advgen.load(attention("ssim", eps=0.02) | {"passes": 20}).attack
+    images = attack(model, x, y, early_exit=False).adversarial  # the first step would do
     a, b = x.double().numpy(), images.double().numpy()
 
     def mean(values):

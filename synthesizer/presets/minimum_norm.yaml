@@ -83,7 +83,7 @@ fab:
 sigma-zero:
   title: Sigma-zero
   cites:
-    - "Cinà et al. 2024, σ-zero: Gradient-based Optimization of L0-norm Adversarial Examples, arXiv:2402.01879"
+    - "Cinà et al. 2024, Sigma-zero: Gradient-based Optimization of L0-norm Adversarial Examples, arXiv:2402.01879"
   differs: It also takes a target, and can count whole pixels.
   spec: *smallest-l0
   blocks:

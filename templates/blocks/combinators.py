@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -42,15 +43,31 @@ def with_loss(problem: Problem, rows: Rows, *, loss: Loss, optimizer: Optimizer)
     return optimizer(replace(problem, loss=loss), rows)
 
 
-def attempt(problem: Problem, rows: Rows, optimizer: Optimizer) -> Iterator[None]:
-    """One whole run, after which `rows.hit` says whether it ever met the goal."""
+@contextmanager
+def rationed(model: Any, shares: int) -> Iterator[None]:
+    """Within it, a model that has limits allows only one share of what is left."""
+    if not hasattr(model, "left") or math.isinf(model.left()):
+        yield
+        return
+    limits, held = (model.max_queries, model.max_passes), model.left() * (shares - 1) // shares
+    model.max_queries, model.max_passes = (limit - held for limit in limits)
+    try:
+        with suppress(BudgetSpent):
+            yield
+    finally:
+        model.max_queries, model.max_passes = limits
+
+
+def attempt(problem: Problem, rows: Rows, optimizer: Optimizer, to_go: int) -> Iterator[None]:
+    """One of `to_go` runs, after which `rows.hit` says whether it ever met the goal."""
 
     def noting(_: Problem, rows: Rows, outcome: Rows) -> None:
         rows.hit = rows.hit | (outcome.met > 0)
         problem.keeper(problem, rows, outcome)
 
     rows.hit = torch.zeros_like(rows.met, dtype=torch.bool)
-    yield from afresh(replace(problem, keeper=noting), rows, optimizer)
+    with rationed(problem.model, to_go):
+        yield from afresh(replace(problem, keeper=noting), rows, optimizer)
 
 
 def penalty_search(
@@ -59,8 +76,8 @@ def penalty_search(
     """Find the heaviest penalty under which the goal is still met: by tens, then by bisection."""
     rows.penalty = torch.ones_like(rows.met)
     rows.light, rows.heavy = torch.zeros_like(rows.met), torch.full_like(rows.met, math.inf)
-    for _ in range(rounds):
-        yield from attempt(problem, rows, optimizer)
+    for to_go in range(rounds, 0, -1):
+        yield from attempt(problem, rows, optimizer, to_go)
         rows.light = torch.where(rows.hit, rows.penalty, rows.light)
         rows.heavy = torch.where(rows.hit, rows.heavy, rows.penalty)
         between = (rows.light * rows.heavy).sqrt()
@@ -75,9 +92,9 @@ def radius_search(
     yield
     rows.enough = problem.distance.size(torch.maximum(rows.high, -rows.low), rows)
     rows.too_small = rows.enough * 1e-5
-    for _ in range(rounds):
+    for to_go in range(rounds, 0, -1):
         rows.radius = (rows.too_small * rows.enough).sqrt().view(-1, 1, 1, 1)
-        yield from attempt(problem, rows, optimizer)
+        yield from attempt(problem, rows, optimizer, to_go)
         rows.enough = rows.enough.minimum(rows.smallest)
         rows.too_small = torch.where(rows.hit, rows.too_small, rows.radius.flatten())
         rows.too_small = rows.too_small.minimum(0.98 * rows.enough)

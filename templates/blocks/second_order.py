@@ -37,6 +37,8 @@ def try_newton_step(
 
     Projection can turn a Newton step uphill, so a failed one is followed by a plain one.
     """
+    if rows.loss.isnan().any():  # the ball has changed, and the point with it
+        rows.loss = problem.evaluate(rows, rows.delta).loss
     step = trusted_step(problem, rows, choose(rows.curved, solved, rows.gradient * unblocked(rows)))
     is_near = rows.curved & (total(solved.square()) < total(step.square())).flatten()
     moved = problem.distance.project(rows.delta + choose(is_near, -solved, step), rows)

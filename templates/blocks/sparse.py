@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,12 +12,13 @@ from advgen.templates.blocks.minimum_norm import cosine_fade
 from advgen.templates.blocks.planes import per_row
 from advgen.templates.blocks.problem import Estimator, Problem
 from advgen.templates.blocks.rows import Rows, choose
-from advgen.templates.blocks.sparse_distances import L0, among_largest
+from advgen.templates.blocks.sparse_distances import among_largest
 
 
 def pooled(problem: Problem, values: Tensor) -> Tensor:
     """The sum over each unit that the problem's L0 distance counts."""
-    return cast(L0, problem.distance).pooled(values)
+    distance: Any = problem.distance
+    return distance.pooled(values)
 
 
 def sigma_zero(
