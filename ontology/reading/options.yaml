@@ -14,16 +14,20 @@
 specificity:
   untargeted:
     - says: ['untargeted|dodging|indiscriminate attacks?|any (?:incorrect|wrong) (?:class|label)']
+      unless: ['untargeted (?:class(?:es)?|regions?|areas?|pixels?|objects?)']
   static-target:
     - says:
         - targeted[,)]? (?:\w+,? ){0,3}(?:<attack>|fashion|class(?:es)?|labels?|effects?|optimi[sz]ation|<adversarial-example>|<setting>|captions?|transfer\w*|misclassification|perturbations?|success|fooling)
         - targeted (?:and|or|as well as) untargeted|untargeted (?:and|or|as well as) targeted
-        - impersonat\w+|target identit\w+|target specific classes|(?:and|in|for) target attacks?
+        - impersonat\w+|target identit\w+|target(?:ing)? (?:an? )?specific class(?:es)?|(?:and|in|for) target attacks?
+        - target success rates?|targeted (?:errors?|phrases?|responses?|mis\w+|outputs?)
       unless: ['(?:the|a) targeted (?:<model>|<object>|regions?|areas?)']
     - says:
         - (?<!according )(?:as|to|into|towards?|predict|output|yield|given) .. (?:target(?:ed)?|desired|chosen|specified|predefined) (?:class(?:es)?|labels?|categor(?:y|ies)|segmentation|outputs?|identity|captions?)
         - (?:label|class|outputs?) of (?:the |an |our )?(?:attacker's |adversary's )?(?:choice|choosing)
-        - (?:attacker|adversary) (?:chosen|specified|desired)|victim target
+        - (?:attacker|adversary) (?:chosen|specified|desired|defined|selected)|victim target
+        - (?:specif(?:y|ies|ying)|choos\w+|select\w*) .. target (?:class|label)
+        - (?:induc|forc|caus|produc|towards?)\w* .. (?:desired|specified|predefined|specific|chosen) (?:\w+ )?(?:targets?|behaviou?rs?|outputs?|predictions?)
   dynamic-target:
     - says:
         - (?:hid(?:e|es|ing)|conceal\w*|cloak\w*|eras(?:e|es|ing)|remov(?:e|es|ing)|suppress\w*) (?:(?!of |from |the need)\S+ ){0,4}(?:<object>|(?:target|chosen) class(?:es)?)
@@ -33,6 +37,8 @@ specificity:
         - (?:for|targeted for) removal|avoid\w* being detected by .. (?:object|person) detect\w+
         - evad\w+ detection by|(?:<object>) evasion attacks?|object (?:removal|hiding)
         - hid(?:e|ing),? (?:or |and )?creat\w+|pixels of a (?:chosen|target) class
+        - (?:fail\w*|unable) to (?:detect|see|locate|notice)|(?:miss(?:ed)?|false negative) detections?|<object> to hide
+    - denies: ['not (?:be |being )?(?:detected|recogni[sz]ed|seen) by .. (?:object|person|pedestrian) detect\w+']
   confusing-target:
     - says:
         - (?:mov(?:e|es|ing)|shift(?:s|ing)?|shrink(?:s|ing)?|enlarg\w+|resiz(?:e|es|ing)|displac\w+) (?:and \w+ )?(?:(?!of |from |to |and )\S+ ){0,3}(?:objects?|(?:bounding|predicted) box(?:es)?|pedestrians?|obstacles?)
@@ -48,10 +54,14 @@ scope:
         - per (?:image|instance|sample) (?:<perturbation>|<attack>)
         - <perturbation> ... (?:for|to|of) (?:a given|each|every|an individual|an input|an original) (?:\w+ )?(?:image|input)
       unless: [universal\w*|agnostic|any input dependent]
+    - says:
+        - (?:image|input|instance|sample) (?:specific|dependent|wise) (?:and|or|as well as) (?:universal|\w+ agnostic)
+        - (?:universal|\w+ agnostic) (?:and|or|as well as) (?:image|input|instance|sample) (?:specific|dependent|wise)
   contextual:
     - says:
         - (?:different|various|varying|multiple|diverse|range of|distribution of|across|any|arbitrary|wide) (?:\w+,? ){0,3}(?:view ?points?|views|angles|poses|(?:lighting|weather|shooting|viewing|physical|environmental) conditions)
-        - multiple perspectives at once|multi (?:angle|camera)|multi view|expectation over transform\w*|eot|transform robust\w*|(?:distance and angle|viewpoint|view angle) changes
+        - multiple perspectives at once|multi (?:angle|camera)|multi view(?! (?:object )?(?:detection|diffusion))|expectation over transform\w*|eot|transform robust\w*|(?:distance and angle|viewpoint|view angle) changes
+        - (?:robust|invariant|resilient) (?:to|against|under) .. (?:view ?points?|angles?|distances?|lighting|(?:physical|real world|environmental) (?:transformations?|distortions?|changes|variations?))
         - class (?:wise|specific) universal|(?:label|object|scene|class) (?:universal|specific (?:perturbation|patch))|source class
   universal:
     - says:
@@ -67,17 +77,18 @@ imperceptibility:
     - says:
         - l[012p]|linf|(?:infinity|euclidean|max|minimum|minimal) norm|norm (?:bounded|constrained)
         - sparse (?:\w+ ){0,3}(?:<attack>|perturbations?)|number of (?:perturbed|modified|changed) pixels
-      unless: ['large l(?:[012p]|inf)|beyond .. lp|l[12] (?:loss|regulari\w+)']
+      unless: ['large l(?:[012p]|inf)|beyond .. lp|l[12] (?:loss|regulari\w+|normali\w+)']
   attention:
     - says:
-        - unrestricted|natural looking|naturalistic|naturalness|photo ?realistic (?:\w+ ){0,2}(?:examples|samples)|realistic looking|natural (?:appearance|styles?|perturbations?)
+        - unrestricted|natural looking|naturalistic|naturalness|(?:photo ?realistic|realistic adversarial) (?:\w+ ){0,2}(?:examples|samples|faces|images)|realistic looking|natural (?:appearance|styles?|perturbations?)
         - perceptual(?:ly)? (?:\w+ )?(?:similarity|quality|distance|metrics?|loss|realistic|similar|aware|constraints?|bound\w*)
         - ssim|lpips|wasserstein (?:distance|ball|threat|adversarial|attacks?)|structural similarity|just noticeable|human visual system
-        - semantic(?:ally)? (?:adversarial|attacks?|perturbations?|manipulat\w+|attributes?)|style transfer (?:attacks?|based)|colori[sz]ation
+        - semantic(?:ally)? (?:meaningful )?(?:adversarial|attacks?|perturbations?|manipulat\w+|attributes?)|style transfer (?:attacks?|based)|colori[sz]ation
         - colou?r (?:transformations?|filters?|shifts?|distributions?|distance|perturbations?)|image colou?rs
         - spatial(?:ly)? transform\w+ (?:based )?(?:<adversarial-example>|<attack>|perturbations?)|(?:adversarial|optimi[sz]\w+ (?:an?|the)) flow fields?|(?:small|adversarial|image) deformations?
         - rotations? and translations?|translations? and rotations?|hue and saturation
         - (?:visual|photo) ?realism|visually (?:plausible|natural|realistic)|inconspicuous(?:ness)?
+        - (?:look|appear)\w* (?:more )?natural|more natural|perceptually shap\w+|(?:human|perceptual) colou?r perception
         - adversarial (?:exposure|blur|rain|haze|weather|shadows?|makeup|morphing|vignetting|relighting)
       unless: [human visual system\.]
   output:
@@ -87,13 +98,17 @@ imperceptibility:
   detector:
     - says:
         - (?:evad\w+|bypass\w*|circumvent\w*|pass|escap\w+|defeat\w*|avoid\w*|fool\w*) ... (?:(?:adversarial(?:\s\w+)?|attack|anomaly|ae|statistical|ood|out of distribution) detect(?:ors?|ion)|detection (?:based )?(?:<defence>|mechanisms?)|consistency checks?)
+        - (?:undetectable|undetected) by .. (?:<defence>|(?:attack|anomaly|adversarial) detect\w+)
         - stateful <defence>|detectors designed for defend\w+
 
 model-knowledge:
   white-box:
     - says:
         - white box|white (?:and|or) (?:black|gr[ae]y) box
-      unless: ['white box (?:surrogate|substitute|source|models?)|<surrogate>|(?:dependence|reliance) on .. white box']
+      unless: ['white box (?:surrogate|substitute|source|(?:\w+ )?models?)|<surrogate>|(?:dependence|reliance) on .. white box']
+    - says: ['gradients? of the (?:target|victim|attacked) <model>']
+      unless: ['estimat\w+|approximat\w+']
+      unless-anywhere: [black box|quer(?:y|ies)]
     - says: ['(?:full|complete) (?:access to|knowledge of) .. (?:<model>|weights|parameters)']
       decisive: true
   output-transparent:
@@ -116,11 +131,12 @@ model-knowledge:
       unless-found: [model-knowledge/query-limited]
     - says:
         - transfer(?:ability)? based|transfer (?:attacks?|success)|(?:adversarial|black box|targeted|cross \w+) transferability
-        - <improve> (?:\S+ ){0,4}transferability|(?:better|higher|stronger|superior|high) transferability|transferability of (?:the )?adversarial
+        - <improve> (?:\S+ ){0,4}transferability|(?:better|higher|stronger|superior|high|good|great) (?:attack )?transferability|transferability of (?:the )?adversarial
         - transferable,? (?:\S+ ){0,3}(?:<attack>|<adversarial-example>|perturbations?|examples?|performance|samples)
         - <surrogate>
         - more transferable|transfer\w* (?:well )?to .. (?:unseen|unknown|black box) <model>|transferability of the (?:generated|crafted)
-      unless: ['also .. transfer\w+|transferability analysis']
+        - attack transferability|transferability (?:across|among|between) .. <model>
+      unless: ['also .. transfer\w+|transferability analysis|ablation']
       unless-found: &queries
         - model-knowledge/output-transparent
         - model-knowledge/query-limited
@@ -160,6 +176,8 @@ input-constraint:
     - says:
         - patch(?:es)?|stickers?|posters?|graffiti|eyeglass\w*|billboards?|scratches|(?:patterns?|textures?) on (?:the )?cloth\w+|adversarial (?:fram(?:es?|ing)|t shirts?|cloth\w+|logos?|watermarks?)
         - (?:small|local|limited|specific|confined|restricted|tiny) (?:image )?(?:regions?|areas?|parts?|portions?) (?:of|in|within) (?:the|an) (?:\w+ )?(?:image|scene)
+        - (?:<perturbation>|modifications?|changes) (?:in|to|within|on) .. (?:local|salient|small|selected|specific|critical) (?:\w+ )?(?:regions?|areas?)
+        - (?:parts?|surface|texture) of .. (?:cloth\w+|<object>)|camouflage textures?|local modifications?
         - (?:attack|perturb\w*|modif\w+) only ... (?:regions?|areas?|background|foreground)
         - copy paste attacks?|local (?:visible )?adversarial <perturbation>
         - locali[sz]ed (?:adversarial )?(?:<perturbation>|<attack>)|mask constrain\w+|attack area
@@ -171,11 +189,13 @@ optimization:
         - first order|gradient (?:based|descent|ascent|sign|information|steps?|updates?|estimat\w+|directions?|attacks?|optimi[sz]ation|methods?)
         - (?:estimat|approximat|comput|calculat|us|exploit|leverag|aggregat|accumulat|averag)\w+ (?:\w+ ){0,2}gradients?
         - zeroth order|finite differences?|natural evolution\w* strateg\w+|frank wolfe|proximal (?:gradient|splitting)
+        - (?:integrat|updat|utili[sz]|combin|reweigh|stabili[sz])\w+ (?:\w+ ){0,2}gradients?
         - gradient (?:projections?|backpropagation|alignment|variance)|gradients of (?:each|the) (?:model|loss)
         - pgd|\w*fgsm|gradients? .. momentum|momentum (?:term|iterative)
-      unless: ['second order|integrated gradients?|issues? of gradient|gradient (?:masking|obfuscation)']
+      unless: ['second order|integrated gradients?|issues? of gradient|avoidance of|gradient (?:masking|obfuscation)']
   second-order:
     - says: ['second order (?!statistic)\w+|hessians?|newton|l bfgs']
+      unless: [first order (?:procedure|approximation)]
   evolution-sampling:
     - says:
         - (?<!natural )evolution(?:ary)? (?:\w+ )?(?:algorithms?|strateg\w+|based|attacks?|search|optimi[sz]ation|computation|methods?|approach)
@@ -198,7 +218,7 @@ model-basis:
       if-anywhere: [black box]
       unless-found: [model-knowledge/full-black-box]
   surrogate-model:
-    - says: ['<surrogate>|(?:as|of) (?:the )?(?:substitutes|surrogates)|surrogate gradients?|distilled model']
+    - says: ['<surrogate>|(?:as|of) (?:the )?(?:substitutes|surrogates)|surrogate gradients?|distilled model|substitution model']
     - follows-from: [model-knowledge/full-black-box]
 
 data-basis:

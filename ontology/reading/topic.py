@@ -1,6 +1,8 @@
 """Decide whether a text presents an evasion attack on images."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from advgen.ontology.reading.cues import any_of, load_cues
 from advgen.ontology.reading.statements import Statement
@@ -9,6 +11,8 @@ from advgen.ontology.reading.statements import Statement
 _LEADING_WEIGHTS = (2.0, 1.5)
 # What the authors say they perturb counts for several words that merely occur.
 _PERTURBED_INPUT_WEIGHT = 4
+# A paper that is partly defence and partly analysis is still no attack.
+_OTHER_RIVALS_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -34,20 +38,22 @@ def judge_topic(words: str, statements: list[Statement]) -> Verdict:
     offensive = [replace(s, affirmed=opposed.sub(";", s.affirmed)) for s in statements]
     attack_score, attack_sentence = _support(cues["attack"], offensive)
     attack_score += _support(cues["claim"], offensive)[0]
-    rivals = [
-        (score * rival["weight"], rival["reason"], sentence)
-        for rival in cues["rivals"]
-        for score, sentence in [_support(rival["says"], statements)]
-    ]
-    rival_score, reason, sentence = max(rivals)
-    if rival_score > attack_score:
-        return Verdict(False, f'{reason}: "{sentence}"')
+    *lesser, (rival_score, reason) = sorted(_rival(r, words, statements) for r in cues["rivals"])
+    if rival_score + _OTHER_RIVALS_SHARE * sum(score for score, _ in lesser) > attack_score:
+        return Verdict(False, reason)
     mentions = [s.sentence for s in offensive if any_of(cues["mention"]).search(s.affirmed)]
-    if not attack_sentence and mentions and 3 * len(mentions) >= len(offensive):
+    if not attack_sentence and mentions and 4 * len(mentions) >= len(offensive):
         attack_sentence = mentions[0]
     if not attack_sentence:
         return Verdict(False, "No sentence about its own work presents an attack.")
     return Verdict(True, f'It presents an evasion attack: "{attack_sentence}"')
+
+
+def _rival(rival: Mapping[str, Any], words: str, statements: list[Statement]) -> tuple[float, str]:
+    score, quoted = _support(rival["says"], statements)
+    if rival.get("background") and len(found := any_of(rival["says"]).findall(words)) > 1:
+        score, quoted = score + 1, quoted or found[0]
+    return score * rival["weight"], f'{rival["reason"]}: "{quoted}"'
 
 
 def _support(phrases: list[str], statements: list[Statement]) -> tuple[float, str]:

@@ -9,9 +9,11 @@ field:
 images:
   - images?|imagenet|cifar\w*|mnist|pixels?|vision|visual|videos?|cameras?|photos?|faces?|facial
   - object detect\w+|segmentation|patch(?:es)?|textures?|colou?rs?|yolo\w*|signs?|coco|camouflages?
+  - logos?|multi ?modal|mllms?|l?vlms?|clip|human eyes?
 other-inputs:
   - texts?|textual|nlp|natural language|(?:large )?language models?|llms?|words?|sentences?|prompts?
   - audio|speech|speakers?|voice|acoustic|eeg|ecg|time series|tabular|skelet\w+
+  - passwords?|trajectory prediction|physical layer
   - malware|intrusion|phishing|spam|network traffic|iot|wireless|protocols?|cyber\w*
   - graphs?|gnns?|node (?:features?|classification)|recommend\w+ (?:systems?|models?)|recommenders?|quantum|smart grids?
   - point clouds?|lidar|scannet|mesh(?:es)?|reinforcement learning|rewards?|mujoco|planners?|controllers?|rigid body
@@ -53,10 +55,12 @@ claim:
   - (?:we|paper|work|study) (?:\w+ )?<propose> (?:(?!detect|defen|against|robust|for |to |of (?!pgd)|by |using |from |based on )\S+ ){0,10}attacks?(?! (?:detect\w+|trees?|benchmark|agnostic|based|transferability|tolerant))
   - (?:our|proposed) (?:(?!against|to |of |and )\S+ ){0,2}attack(?! detect\w+)|is an? (?:\w+ ){0,4}attack(?! detect\w+)|new attacks
 
-# With no votes at all, it is enough if a third of the authors' own statements mention one of these.
+# With no votes at all, it is enough if a quarter of the authors' own statements mention one of these.
 mention: ['<attack>|<adversarial-example>|<perturbation>']
 
-# The best rival wins if its votes, times its weight, exceed the votes for an attack.
+# The rivals win if the votes of the best, times its weight, and a share of the others' exceed the
+# votes for an attack. With `background`, a phrase that recurs in the abstract is a vote too: the
+# kind of attack is often named only before the first "we".
 rivals:
   - reason: It presents a defence
     weight: 3
@@ -95,7 +99,7 @@ rivals:
     says:
       - (?:detect(?:s|ing)?|detection of|distinguish\w*|identify(?:ing)?|reject\w*) (?:(?!by |with |and )\S+ ){0,3}(?:<adversarial-example>|attacks)
       - (?:<propose>|our|proposed) (?:(?!against|attack|on |of |to |object|for )\S+ ){0,5}(?:detection (?:<method>|system|methodology)|detector)
-      - (?:attack|adversarial example|adversarial patch|adversarial) detection|detection (?:rates?|aucs?)
+      - (?:attack|adversarial example|adversarial patch|adversarial) detect(?:ion|ors?)|forensics? (?:purposes|analysis)|detection (?:rates?|aucs?)
       - (?:discern\w*|discriminat\w+|separat\w+|differentiat\w+|tell) .. (?:from|and) .. <adversarial-example>
       - locali[sz]\w+ (?:the )?adversarial patch\w*|patch locali[sz]\w+|(?:anomaly|outlier) detection|(?:au)?roc|false (?:alarm|positive) rates?
   - reason: It is a survey, benchmark or tool
@@ -109,13 +113,16 @@ rivals:
       - our benchmark|(?:<propose>) ... (?:benchmark for|evaluation suite)|open (?:problems|challenges|questions)|(?:future )?research directions
       - (?:first|comprehensive|systematic) (?:evaluation|comparison) of .. attacks|good practices
       - (?:we|and|to) (?:\w+ )?(?:categori[sz]e|classify them|summari[sz]e)
+      - (?:we|paper|work|article) (?:\w+ )?(?:compiles?|covers?|overviews?|summari[sz]es?|categori[sz]es|organi[sz]es?)|open issues|tutorial
   - reason: It attacks training or the model itself, not the input at test time
     weight: 3
+    background: true
     says:
       - poison\w*|data forging|backdoor\w*|trojan\w*|train(?:ing)? time attacks?|byzantine|bit flip\w*
       - (?:modif|manipulat|alter)\w+ (?:to |of )?(?:the )?(?:model )?weights|model manipulation
   - reason: It is about privacy or model theft
     weight: 3
+    background: true
     says:
       - (?:membership|attribute|property) inference|inference attacks?|(?:model|gradient) inversion|mi attacks?
       - model (?:extraction|stealing)|stealing attacks?|differential(?:ly)? priva\w+|gradient leakage|federated
@@ -134,6 +141,7 @@ rivals:
       - (?:provid|offer|giv|gain|suggest)\w+ .. (?:insights?|explanations?|understanding|proof)|underlying (?:mechanisms?|principles|causes?)
       - (?:empirical|large scale|systematic|similarity|comparative) (?:study|analysis)|we (?:\w+ )?(?:question|ask|hypothesi[sz]e|conjecture)
       - (?:implement|investigat|compar|evaluat|appl)\w+ (?:\w+ )?(?:popular|existing|well known|common|representative) .. attacks
+      - (?:to|we) visuali[sz]e|(?:results|experiments|findings) (?:\w+ )?(?:suggest|reveal|indicate)|(?:implements|investigates|evaluates|examines|compares)
       - findings are|experiments revealed|shed\w* light
       - ineffective\w*|we (?:\w+ )?compare the
   - reason: It uses adversarial examples for something else than an attack

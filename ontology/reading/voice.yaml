@@ -5,7 +5,7 @@ first-person:
   - (?:the|this) proposed
 
 own:
-  - we|our|ours|i (?:propose|present|show)
+  - we(?! (?:need|must|should|all|know|live|rely)\b)|our(?! (?:daily|everyday|society|lives|life|world)\b)|ours|i (?:propose|present|show)
   - (?:the|this) proposed
   - (?:this|the present) (?:paper|work|study|article|contribution|manuscript|letter|thesis|research|survey|report)
   - ^here
