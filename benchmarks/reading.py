@@ -5,12 +5,12 @@
 Each line of the file has `id`, `abstract`, `is_attack` and `labels` (dimension -> options).
 Titles are never read. With `--split`, the labels come from reading_labels.jsonl instead, which
 holds model-labelled papers without their text, so the file only needs `id` and `abstract`. An id
-is an arXiv id, or a conference with the title.
+is an arXiv id, or a conference with the title. The cues were written on the development split;
+once you have looked at the errors on the test split, it is development data too.
 """
 
 import argparse
 import json
-import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -66,7 +66,6 @@ def share(part: int, whole: int) -> str:
 def report(rows: list[Row], show_errors: bool) -> None:
     tally = Tally()
     verdicts: Counter[tuple[bool, bool]] = Counter()
-    start = time.perf_counter()
     for row in rows:
         reading = read_text(row["abstract"])
         predicted, labelled = pairs(reading.options), pairs(row["labels"])
@@ -79,10 +78,9 @@ def report(rows: list[Row], show_errors: bool) -> None:
                 print(f"{row['id']} extra {option}: {reading.evidence[dimension][option]}")
             for dimension, option in sorted(labelled - predicted):
                 print(f"{row['id']} missed {dimension}/{option}")
-    seconds = time.perf_counter() - start
 
     right, attacks = tally.right.total(), sum(row["is_attack"] for row in rows)
-    print(f"{len(rows)} abstracts in {seconds:.2f} s")
+    print(f"{len(rows)} abstracts")
     print("attack or not      ", share(verdicts[True, True] + verdicts[False, False], len(rows)))
     print("  on attacks       ", share(verdicts[True, True], attacks))
     print("  on other papers  ", share(verdicts[False, False], len(rows) - attacks))

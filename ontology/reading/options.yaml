@@ -38,6 +38,8 @@ specificity:
         - evad\w+ detection by|(?:<object>) evasion attacks?|object (?:removal|hiding)
         - hid(?:e|ing),? (?:or |and )?creat\w+|pixels of a (?:chosen|target) class
         - (?:fail\w*|unable) to (?:detect|see|locate|notice)|(?:miss(?:ed)?|false negative) detections?|<object> to hide
+        - (?:removed|fail\w* (?:in|to) recogni[sz]\w+) objects|avoid detection
+        - (?:attacks? (?:on|against)|fool\w*|deceiv\w+) .. (?:person|pedestrian|human) detectors?
     - denies: ['not (?:be |being )?(?:detected|recogni[sz]ed|seen) by .. (?:object|person|pedestrian) detect\w+']
   confusing-target:
     - says:
@@ -61,7 +63,8 @@ scope:
     - says:
         - (?:different|various|varying|multiple|diverse|range of|distribution of|across|any|arbitrary|wide) (?:\w+,? ){0,3}(?:view ?points?|views|angles|poses|(?:lighting|weather|shooting|viewing|physical|environmental) conditions)
         - multiple perspectives at once|multi (?:angle|camera)|multi view(?! (?:object )?(?:detection|diffusion))|expectation over transform\w*|eot|transform robust\w*|(?:distance and angle|viewpoint|view angle) changes
-        - (?:robust|invariant|resilient) (?:to|against|under) .. (?:view ?points?|angles?|distances?|lighting|(?:physical|real world|environmental) (?:transformations?|distortions?|changes|variations?))
+        - (?:robust(?:ness)?|invariant|resilien\w+) (?:to|against|under) (?:\S+ ){0,4}(?:view ?points?|angles?|distances?|lighting|(?:physical|real world|environmental) (?:transformations?|distortions?|changes|variations?))
+        - viewing angles?|camera (?:perspectives?|angles?|view ?points?)|across (?:cameras|camera views)
         - class (?:wise|specific) universal|(?:label|object|scene|class) (?:universal|specific (?:perturbation|patch))|source class
   universal:
     - says:
@@ -77,6 +80,7 @@ imperceptibility:
     - says:
         - l[012p]|linf|(?:infinity|euclidean|max|minimum|minimal) norm|norm (?:bounded|constrained)
         - sparse (?:\w+ ){0,3}(?:<attack>|perturbations?)|number of (?:perturbed|modified|changed) pixels
+        - (?:limited|small number of|few) pixels?|norm of the perturbation
       unless: ['large l(?:[012p]|inf)|beyond .. lp|l[12] (?:loss|regulari\w+|normali\w+)']
   attention:
     - says:
@@ -89,8 +93,9 @@ imperceptibility:
         - rotations? and translations?|translations? and rotations?|hue and saturation
         - (?:visual|photo) ?realism|visually (?:plausible|natural|realistic)|inconspicuous(?:ness)?
         - (?:look|appear)\w* (?:more )?natural|more natural|perceptually shap\w+|(?:human|perceptual) colou?r perception
+        - (?:high|better|good|improv\w+|maintain\w*|preserv\w+) (?:the )?visual (?:quality|naturalness|fidelity)
         - adversarial (?:exposure|blur|rain|haze|weather|shadows?|makeup|morphing|vignetting|relighting)
-      unless: [human visual system\.]
+      unless: ['translation (?:predictions?|errors?|estimat\w+)']
   output:
     - says:
         - (?:plausible|realistic|natural looking|inconspicuous) (?:\w+ )?(?:predictions?|segmentations?|segmentation (?:maps?|masks?)|model outputs?)
@@ -131,7 +136,7 @@ model-knowledge:
       unless-found: [model-knowledge/query-limited]
     - says:
         - transfer(?:ability)? based|transfer (?:attacks?|success)|(?:adversarial|black box|targeted|cross \w+) transferability
-        - <improve> (?:\S+ ){0,4}transferability|(?:better|higher|stronger|superior|high|good|great) (?:attack )?transferability|transferability of (?:the )?adversarial
+        - <improve> (?:\S+ ){0,4}transferability|(?:better|higher|strong(?:er)?|superior|high|good|great) (?:attack )?transferability|transferability of (?:the )?adversarial
         - transferable,? (?:\S+ ){0,3}(?:<attack>|<adversarial-example>|perturbations?|examples?|performance|samples)
         - <surrogate>
         - more transferable|transfer\w* (?:well )?to .. (?:unseen|unknown|black box) <model>|transferability of the (?:generated|crafted)
@@ -168,7 +173,7 @@ input-constraint:
       unless: ['(?:extend\w*|from) (?:the )?digital|digital to physical|gap']
   physical:
     - says:
-        - (?<!cyber )physical(?:ly)?(?! (?:layer|models?|laws?|properties|meaning))
+        - (?<!cyber )physical(?:ly)?(?! (?:layer|models?|laws?|properties|meaning|parameters))
         - print(?:s|ed|ing|able|er)?|t shirts?|eyeglass\w*|projectors?|laser|drive by|filmed|real (?:car|vehicle)
         - (?:stuck|attached|pasted|sticked|affixed) (?:on|onto|to) .. (?:signs?|objects?|cloth\w+|cars?|vehicles?|faces?)|wearable|outdoor (?:tests?|experiments?)
         - (?:adversarial|vehicle) camouflages?|camouflage (?:patterns?|generation)
@@ -177,11 +182,11 @@ input-constraint:
         - patch(?:es)?|stickers?|posters?|graffiti|eyeglass\w*|billboards?|scratches|(?:patterns?|textures?) on (?:the )?cloth\w+|adversarial (?:fram(?:es?|ing)|t shirts?|cloth\w+|logos?|watermarks?)
         - (?:small|local|limited|specific|confined|restricted|tiny) (?:image )?(?:regions?|areas?|parts?|portions?) (?:of|in|within) (?:the|an) (?:\w+ )?(?:image|scene)
         - (?:<perturbation>|modifications?|changes) (?:in|to|within|on) .. (?:local|salient|small|selected|specific|critical) (?:\w+ )?(?:regions?|areas?)
-        - (?:parts?|surface|texture) of .. (?:cloth\w+|<object>)|camouflage textures?|local modifications?
+        - (?:parts?|surface|texture) of .. (?:cloth\w+|<object>)|(?:camouflage|clothing) textures?|local modifications?
         - (?:attack|perturb\w*|modif\w+) only ... (?:regions?|areas?|background|foreground)
         - copy paste attacks?|local (?:visible )?adversarial <perturbation>
         - locali[sz]ed (?:adversarial )?(?:<perturbation>|<attack>)|mask constrain\w+|attack area
-      unless: ['patch (?:wise|embeddings?|tokens?|level|quilting)|(?:image|individual|each|all) patch(?:es)?|from other images']
+      unless: ['patch (?:wise|embeddings?|tokens?|level|quilting)|(?:image|individual|each|all) patch(?:es)?|from other images|avoid\w* patch']
 
 optimization:
   first-order:
@@ -191,7 +196,7 @@ optimization:
         - zeroth order|finite differences?|natural evolution\w* strateg\w+|frank wolfe|proximal (?:gradient|splitting)
         - (?:integrat|updat|utili[sz]|combin|reweigh|stabili[sz])\w+ (?:\w+ ){0,2}gradients?
         - gradient (?:projections?|backpropagation|alignment|variance)|gradients of (?:each|the) (?:model|loss)
-        - pgd|\w*fgsm|gradients? .. momentum|momentum (?:term|iterative)
+        - fast gradient|pgd|\w*fgsm|gradients? .. momentum|momentum (?:term|iterative)
       unless: ['second order|integrated gradients?|issues? of gradient|avoidance of|gradient (?:masking|obfuscation)']
   second-order:
     - says: ['second order (?!statistic)\w+|hessians?|newton|l bfgs']
@@ -218,7 +223,7 @@ model-basis:
       if-anywhere: [black box]
       unless-found: [model-knowledge/full-black-box]
   surrogate-model:
-    - says: ['<surrogate>|(?:as|of) (?:the )?(?:substitutes|surrogates)|surrogate gradients?|distilled model|substitution model']
+    - says: ['<surrogate>|(?:as|of) (?:the )?(?:substitutes|surrogates)|(?:by|uses?|using) (?:\w+ )?surrogates|surrogate gradients?|distilled model|substitution model']
     - follows-from: [model-knowledge/full-black-box]
 
 data-basis:

@@ -13,7 +13,8 @@ images:
 other-inputs:
   - texts?|textual|nlp|natural language|(?:large )?language models?|llms?|words?|sentences?|prompts?
   - audio|speech|speakers?|voice|acoustic|eeg|ecg|time series|tabular|skelet\w+
-  - passwords?|trajectory prediction|physical layer
+  - passwords?|trajectory prediction|physical layer|bandits?|machine translation|forecasting|radar|sound
+  - (?:multi|cooperative) agents?|dynamical systems?|source code|ranking models?|categorical|mimo|radio|signal (?:classif|detect)\w+
   - malware|intrusion|phishing|spam|network traffic|iot|wireless|protocols?|cyber\w*
   - graphs?|gnns?|node (?:features?|classification)|recommend\w+ (?:systems?|models?)|recommenders?|quantum|smart grids?
   - point clouds?|lidar|scannet|mesh(?:es)?|reinforcement learning|rewards?|mujoco|planners?|controllers?|rigid body
@@ -24,6 +25,7 @@ other-inputs:
 perturbed-images:
   - adversarial (?:images?|patch(?:es)?)|(?:image|visual|pixel) (?:and \w+ )?(?:perturbations?|attacks?)|perturb\w* (?:the |an |both )?(?:input )?images?
   - adversarial texts? and images?|image and text (?:\w+ )?attacks|imagenet\w*|cifar\w*|mnist
+  - (?:regions?|pixels?) (?:of|in) (?:the|an) image|pixel wise|perturb pixels|scene text|image to text
   - (?:optimi[sz]\w+|craft\w*) (?:an? )?(?:\w+ )?images?|resnets?|vision transformers?|face privacy|image text|multimodal adversarial examples
 # The same for the other side.
 perturbed-others:
@@ -73,7 +75,7 @@ rivals:
       - (?:<propose>|our|proposed|novel|new) (?:(?!attack|against|of |to |break|evad|bypass|possible|potential|more )\S+ ){0,5}(?:<defence>|defensive|countermeasure|purif\w+)
       - (?:<defence>|defensive) (?:<method>|mechanism|performance) (?:that|which|named|called)|trade offs? between .. (?:accuracy|robustness)
       - (?:during|through|via|in|with our) adversarial training|(?:restor|recover|rectif)\w+ .. (?:accuracy|correct \w+|predictions?)
-      - (?:to|for|in|of|at|can|and|that) (?:\w+ly )?(?<!difficult to )(?<!hard to )(?<!harder to )(?:defend\w*|protect\w*|fortify|secure|harden|purify)
+      - (?:to|for|in|of|at|can|and|that) (?:\w+ly )?(?<!difficult to )(?<!hard to )(?<!harder to )(?<!fail to )(?<!fails to )(?<!unable to )(?:defend\w*|protect\w*|fortify|secure|harden|purify)
       - <improve> (?:(?!attack|of )\S+ ){0,4}(?:robustness|resilience)(?! of (?:the |our )?(?:<adversarial-example>|attack|patch))
       - (?:robust|robustness|resilient|resilience|resistant) (?:\w+ )?(?:against|to) .. (?:<attack>|<adversarial-example>)
       - against .. (?:adversarial|adaptive|unseen|white box|such|these) attacks
@@ -119,7 +121,7 @@ rivals:
     background: true
     says:
       - poison\w*|data forging|backdoor\w*|trojan\w*|train(?:ing)? time attacks?|byzantine|bit flip\w*
-      - (?:modif|manipulat|alter)\w+ (?:to |of )?(?:the )?(?:model )?weights|model manipulation
+      - (?:modif|manipulat|alter)\w+ (?:to |of )?(?:the )?(?:(?:model |network |dnn )?weights|(?:network|dnn|model) parameters)|fault injection|model manipulation
   - reason: It is about privacy or model theft
     weight: 3
     background: true

@@ -131,9 +131,7 @@ function fieldset({ name, definition, options }) {
   return element("fieldset", {}, legend, ...chips);
 }
 
-// The address holds the picks, so that a link shows the same threat model.
-function restore() {
-  const facts = location.hash.slice(1).split(",");
+function show(facts) {
   const task = facts.find((fact) => fact.startsWith("task."));
   for (const input of picker.querySelectorAll("input")) {
     input.checked = input.name === "task" ? input.value === task : facts.includes(input.value);
@@ -144,9 +142,13 @@ function restore() {
   update();
 }
 
+// The address holds the picks, so that a link shows the same threat model.
+const restore = () => show(location.hash.slice(1).split(","));
+
+// Browsers drop changes of address that come too fast, so the page does not read it back.
 function remember(facts) {
+  show(facts);
   history.replaceState(null, "", `#${facts.join(",")}`);
-  restore();
 }
 
 byId("dimensions").append(...ontology.dimensions.map(fieldset));
