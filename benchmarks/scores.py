@@ -5,6 +5,7 @@ python benchmarks/scores.py [default] [presets]
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,23 @@ class Trial:
             nn.Sequential(model, nn.Softmax(1)), None, self.x.shape[1:], 10, clip_values=(0, 1)
         )
 
+    def art_square(self, model: nn.Module) -> Tensor:
+        # Each of its steps takes three queries.
+        attack = peer("art.attacks.evasion").SquareAttack(
+            self.for_art(model), float(self.norm[1:]), max_iter=QUERIES // 3, eps=self.eps
+        )
+        attack.verbose = False
+        return attack.generate(self.x.numpy(), self.y.numpy())
+
+    def torchattacks_square(self, model: nn.Module) -> Tensor:
+        attack = peer("torchattacks").Square(model, self.norm.capitalize(), self.eps, QUERIES - 3)
+        return attack(self.x, self.y)
+
+    def art_pixel(self, model: nn.Module) -> Tensor:
+        # Its population is fixed at about 400, so even one generation passes the limit.
+        attack = peer("art.attacks.evasion").PixelAttack(self.for_art(model), int(self.eps), 1, 1)
+        return attack.generate(self.x.numpy(), self.y.numpy())
+
     def simba(self, model: nn.Module) -> Tensor:
         # It knows no ball, so it gets the longest steps that cannot leave this one.
         steps = QUERIES // 2
@@ -136,24 +154,28 @@ def default() -> None:
 
 
 def presets() -> None:
+    squares = {"ART": Trial.art_square, "torchattacks": Trial.torchattacks_square}
+    pixels = {"ART": Trial.art_pixel, "torchattacks": Trial.one_pixel}
     rows = []
-    for name, norm, eps, targeted, library, method in [
-        ("spsa", "linf", 8 / 255, False, "torchattacks", Trial.spsa),
-        ("nes", "linf", 8 / 255, False, None, None),
-        ("random-search", "linf", 8 / 255, False, None, None),
-        ("simba", "l2", 1.0, False, "ART", Trial.simba),
-        ("zoo", "l2", 1.0, False, "ART", Trial.zoo),
-        ("one-pixel", "l0", 3, False, "torchattacks", Trial.one_pixel),
-        ("sparse-rs", "l0", 3, False, None, None),
-        ("genattack", "linf", 16 / 255, True, "Foolbox", Trial.genattack),
-        ("square", "linf", 16 / 255, True, "pyautoattack", Trial.square),
-        ("linear-probe", "linf", 16 / 255, True, None, None),
+    for name, norm, eps, targeted, peers in [
+        ("square", "linf", 8 / 255, False, squares),
+        ("square", "l2", 1.0, False, squares),
+        ("spsa", "linf", 8 / 255, False, {"torchattacks": Trial.spsa}),
+        ("nes", "linf", 8 / 255, False, {}),
+        ("random-search", "linf", 8 / 255, False, {}),
+        ("simba", "l2", 1.0, False, {"ART": Trial.simba}),
+        ("zoo", "l2", 1.0, False, {"ART": Trial.zoo}),
+        ("one-pixel", "l0", 3, False, pixels),
+        ("sparse-rs", "l0", 3, False, {}),
+        ("genattack", "linf", 16 / 255, True, {"Foolbox": Trial.genattack}),
+        ("square", "linf", 16 / 255, True, {"pyautoattack": Trial.square}),
+        ("linear-probe", "linf", 16 / 255, True, {}),
     ]:
         trial = Trial(NETWORKS[1], 50, norm, eps, targeted)
-        theirs = f"{library}: {trial.score(method.__get__(trial))}" if method else ""
+        theirs = [f"{who}: {trial.score(partial(run, trial))}" for who, run in peers.items()]
         ball = f"{norm.capitalize()} {eps:.3g}" + ", targeted" * targeted
-        rows.append([name, ball, len(trial.x), trial.ours(name), theirs])
-    print_table(["Preset", "Ball", "Images", "advgen", "Peer"], rows)
+        rows.append([name, ball, len(trial.x), trial.ours(name), ", ".join(theirs)])
+    print_table(["Preset", "Ball", "Images", "advgen", "Peers"], rows)
 
 
 if __name__ == "__main__":

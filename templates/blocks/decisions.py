@@ -12,10 +12,29 @@ from torch import Tensor
 from torch.nn import functional
 
 from advgen.templates.blocks.distances import total, unit
-from advgen.templates.blocks.problem import Problem
+from advgen.templates.blocks.problem import Optimizer, Problem
 from advgen.templates.blocks.rows import Rows, choose
 
 Origin = Callable[[Problem, Rows, int], Iterator[None]]
+
+
+class WalkProblem(Problem):
+    """Its result also says whether an image's walk `started`: some point met the goal, at any size.
+
+    Where none did, a failure says nothing about how robust the image is.
+    """
+
+    def solve(self, optimizer: Optimizer) -> Rows:
+        started, keeper = torch.zeros_like(self.model.queries, dtype=torch.bool), self.keeper
+
+        def noting(problem: Problem, rows: Rows, outcome: Rows) -> None:
+            started[rows.index] |= outcome.met > 0
+            keeper(problem, rows, outcome)
+
+        self.keeper = noting
+        result = super().solve(optimizer)
+        result.started = started.to(self.x.device)
+        return result
 
 
 def move_if_met(problem: Problem, rows: Rows, trial: Tensor) -> Tensor:
