@@ -1,6 +1,8 @@
 """Reading a spec's YAML or JSON into plain data, with the line of every key."""
 
+import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +15,13 @@ from advgen.ontology.findings import Finding, SpecError
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_NODES = 100_000  # counted with aliases expanded
+
+# YAML stumbles over these with a message that does not name them, often on a later line.
+_USUAL_SLIPS = {
+    "```": "remove the Markdown fence",
+    " *\t": "indent with spaces, not tabs",
+    r"\s*/[/*]": "a comment starts with #",
+}
 
 Location = tuple[Any, ...]
 Source = Mapping[str, Any] | str | os.PathLike[str]
@@ -55,25 +64,38 @@ def _parse(content: bytes, folder: Path) -> Document:
         raise SpecError(f"a spec may have at most {MAX_BYTES:,} bytes; put large maps in files")
     document = Document({}, folder)
     try:
-        _check_size(content)
-        root = yaml.compose(content, yaml.CSafeLoader)
+        # Text that is pasted from a web page brings no-break spaces along.
+        text = content.decode(json.detect_encoding(content)).replace("\xa0", " ")
+        if not text.strip():
+            raise SpecError("the spec is empty; write {} to leave everything open")
+        _check_size(text)
+        root = yaml.compose(text, yaml.CSafeLoader)
         if root is not None:
             document.data = _construct(root, (), document)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else None
-        problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise SpecError([Finding(f"not valid YAML or JSON: {problem}", line)]) from error
-    except yaml.YAMLError as error:
+        raise SpecError([_syntax_error(error, text)]) from error
+    except (yaml.YAMLError, UnicodeError) as error:
         raise SpecError(f"not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from error
     return document
 
 
-def _check_size(content: bytes) -> None:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Finding:
+    line = error.problem_mark.line + 1 if error.problem_mark else None
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    is_json = text.lstrip().startswith("{")  # in which tabs are fine
+    for number, words in enumerate(text.splitlines()[:line], 1):
+        for slip, fix in _USUAL_SLIPS.items():
+            if re.match(slip, words.expandtabs() if is_json else words):
+                return Finding("not valid YAML or JSON", number, fix=fix)
+    return Finding(f"not valid YAML or JSON: {problem}", line)
+
+
+def _check_size(text: str) -> None:
     """Walk the events, so that neither deep nesting nor an alias bomb is ever built."""
     total = 0
     anchored: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
-    for event in yaml.parse(content, yaml.CSafeLoader):
+    for event in yaml.parse(text, yaml.CSafeLoader):
         if isinstance(event, yaml.AliasEvent):
             is_recursive = any(anchor == event.anchor for anchor, _ in open_collections)
             total += MAX_NODES if is_recursive else anchored.get(event.anchor, 1)

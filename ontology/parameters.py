@@ -56,8 +56,8 @@ def _one_class(value: Any) -> int | str:
     value = _plain(value)
     if isinstance(value, str) and value.strip():
         return int(value) if value.strip().isdecimal() else value
-    if isinstance(value, int) and value >= 0:
-        return value
+    if isinstance(value, int | float) and value >= 0 and value % 1 == 0:
+        return int(value)
     raise ValueError(f"a class is an index from 0 or a name, not {str(value)[:40]!r}")
 
 

@@ -16,6 +16,7 @@ from advgen.ontology.taxonomy import Dimension, dimensions
 Entry = tuple[Any, Any, Location]  # a key, its value, and where they stand
 Model = TypeVar("Model", bound=BaseModel)
 SETTINGS = [name for name in Spec.model_fields if name != "options"]
+MAX_MISTAKES = 50  # a file with more is no spec, and each hint takes a search
 
 
 @dataclass
@@ -82,6 +83,8 @@ class _Parser:
     ) -> dict[str, tuple[Any, Location]]:
         named: dict[str, tuple[Any, Location]] = {}
         for key, value, location in entries:
+            if len(self.errors) >= MAX_MISTAKES:
+                break
             name = known.find(key)
             if name is None:
                 self._complain(known.complaint(key) + _home_of(key), location)

@@ -3,12 +3,13 @@
 import difflib
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Mapping
 
 
 def fold(text: object) -> str:
     """Drop what does not tell names apart: letter case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", str(text).casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(text)).casefold())
 
 
 class Vocabulary:

@@ -1,5 +1,6 @@
 """Reading the Turtle files."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +15,8 @@ Description = defaultdict[str, list[str]]
 def load(paths: Iterable[Path]) -> Graph:
     graph = Graph(bind_namespaces="none")
     for path in paths:
-        graph.parse(data=path.read_text(encoding="utf-8-sig"), format="turtle")
+        encoding = json.detect_encoding(path.read_bytes())  # UTF-8, -16 or -32
+        graph.parse(data=path.read_text(encoding=encoding), format="turtle")
     return graph
 
 

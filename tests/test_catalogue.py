@@ -69,6 +69,7 @@ def test_own_entries_are_queried_classified_and_exported(tmp_path):
         ("a ag:PublishedAttack ;", "", "lacks `a ag:PublishedAttack`"),
         ("attack:ours", "attack:pgd", "id pgd already"),
         ("] .", "", "as Turtle"),
+        ('"Glows."', '"Glöws." oops', "as Turtle: line 6: .*, at 'oops ;'"),
         (ENTRY, "", "holds no"),
     ],
     ids=lambda text: text[:25],
@@ -76,6 +77,16 @@ def test_own_entries_are_queried_classified_and_exported(tmp_path):
 def test_wrong_entry_is_refused_with_its_cause(tmp_path, old, new, message):
     with pytest.raises(CatalogueError, match=message):
         load_catalogue(own_catalogue(tmp_path, ENTRY.replace(old, new)))
+
+
+def test_catalogue_may_be_utf_16_but_no_legacy_encoding(tmp_path):
+    path = own_catalogue(tmp_path, ENTRY.replace("Example", "Müller"))
+    text = path.read_text(encoding="utf-8")
+    path.write_text(text, encoding="utf-16")
+    assert load_catalogue(path)[-1].authors[0] == "Ada Müller"
+    path.write_text(text, encoding="cp1252")
+    with pytest.raises(CatalogueError, match="save it as UTF-8"):
+        load_catalogue(path)
 
 
 def test_cache_saves_work_but_is_never_needed(tmp_path, monkeypatch):

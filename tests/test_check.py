@@ -133,8 +133,10 @@ def test_the_papers_spellings():
         f"# a title\n---\n\n{SPEC}\n\n".encode(),
         SPEC.replace("[9]", "09").encode(),
         json.dumps(yaml.safe_load(SPEC), indent="\t").encode(),
+        SPEC.replace(": ", ":\xa0").encode(),
+        SPEC.replace("[9]", "[9.0]").replace("universal", "\uff55niversal").encode(),
     ],
-    ids=["bom", "crlf", "utf-16", "capitals", "comment", "leading zero", "json with tabs"],
+    ids=["bom", "crlf", "utf-16", "capitals", "comment", "zero", "json", "no-break", "spellings"],
 )
 def test_files_as_people_save_them(content, tmp_path):
     (tmp_path / "spec").write_bytes(content)
@@ -157,6 +159,14 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
         ("a: " + "x" * 2_000_000, "at most 1,000,000 bytes"),
         ("scope: !!python/name:os.system ''\n", "not valid YAML"),
         ("scope: [universal\n", "not valid YAML"),
+        ("```yaml\nscope: universal\n```\n", "line 1: not valid YAML or JSON. Fix: remove the"),
+        ("scope:\n\t- universal\n", "line 2: not valid YAML or JSON. Fix: indent with spaces"),
+        (
+            '{\n\t// mine\n\t"scope": "universal"\n}',
+            "line 2: not valid YAML or JSON. Fix: a comment",
+        ),
+        (" \n", "the spec is empty"),
+        ("specificity: {dynamic-target: {remove: [1.5]}}\n", "a class is an index"),
         ("- scope\n", "a spec is a mapping"),
         ("model-knowledge: black-box\n", "label-only or full-black-box"),
         ("passes: 0\n", "greater than 0"),
@@ -176,6 +186,10 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
 )
 def test_bad_input_names_its_cause(text, cause):
     assert cause in messages(text)
+
+
+def test_a_file_of_other_data_gets_a_short_answer():
+    assert len(advgen.check({f"key{n}": n for n in range(10_000)}).errors) == 50
 
 
 def test_a_label_map_travels_inside_the_spec(tmp_path):

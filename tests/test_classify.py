@@ -121,6 +121,12 @@ def test_module_is_read_but_not_run(tmp_path, spec):
     assert not trace.exists()
 
 
+@pytest.mark.parametrize("preset", ["pgd", "square", "hopskipjump"])
+def test_module_is_near_its_own_paper(preset):
+    nearest = advgen.classify(advgen.generate(preset)).nearest
+    assert preset in [entry.preset for entry in nearest[:2]]
+
+
 def test_module_with_a_map_or_a_damaged_docstring():
     target = {"specificity": {"static-target": {"target": [[0, 1], [1, 0]]}}}
     source = advgen.generate(target)

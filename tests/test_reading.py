@@ -264,6 +264,13 @@ def test_file_limits(tmp_path, monkeypatch, limit):
         load_paper(tmp_path / "a.pdf")
 
 
+def test_pdf_without_pypdf_names_the_extra(tmp_path, monkeypatch):
+    (tmp_path / "a.pdf").write_bytes(pdf_of(LINES))
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    with pytest.raises(ValueError, match=r"advgen\[pdf\]"):
+        load_paper(tmp_path / "a.pdf")
+
+
 def test_blank_text_is_refused():
     with pytest.raises(ValueError, match="no text"):
         read_text(" \n")

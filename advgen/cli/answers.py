@@ -85,8 +85,10 @@ def classification(found: "Classification") -> Iterator[str]:
     if not found.is_attack:
         yield f"Not an evasion attack on images. {found.reason}"
         return
+    # The table below is the union of all settings, so it would repeat a single one.
+    has_several = sum(len(entry.settings) for entry in found.entries) > 1
     for entry in found.entries:
-        yield from _entry(entry)
+        yield from _entry(entry, has_several)
     if not found.entries:
         yield found.reason
     rows = [["task", found.task or "not stated", ""]]
@@ -105,7 +107,8 @@ def classification(found: "Classification") -> Iterator[str]:
     yield from (f"  {key}: {in_flow(value)}" for key, value in (found.spec or {}).items())
 
 
-def _entry(entry: "Entry") -> Iterator[str]:
+def _entry(entry: "Entry", with_settings: bool) -> Iterator[str]:
+    from advgen.knowledge.entries import DATA_SUFFIXES
     from advgen.synthesizer.presets import presets
 
     yield ""
@@ -113,8 +116,11 @@ def _entry(entry: "Entry") -> Iterator[str]:
     yield f"  {entry.title}"
     yield f"  {', '.join(entry.authors)}, {entry.year}. {entry.url or ''}".rstrip()
     yield f"  {entry.summary}"
-    for setting in entry.settings:
-        words = [", ".join(names) for names in setting.by_dimension().values()]
+    for setting in entry.settings if with_settings else ():
+        words = [
+            ", ".join(names) + DATA_SUFFIXES.get(dimension, "")
+            for dimension, names in setting.by_dimension().items()
+        ]
         details = ", ".join([*setting.norms, *setting.measures])
         yield f"  Setting: {'; '.join(filter(None, [setting.task, *words, details]))}"
     if entry.preset in presets():

@@ -124,5 +124,8 @@ def _of_spec(
 
 def _with_nearest(found: Classification, text: str, entries: list[Entry]) -> Classification:
     facts = {f"{name}.{option}" for name, options in found.options.items() for option in options}
+    if found.source != "text" and "scope.individual" in facts:
+        # `generate` fills these in, though an individual attack uses no data.
+        facts = {fact for fact in facts if not fact.startswith("data-")}
     facts |= set(filter(None, [found.task, *found.norms]))
     return replace(found, nearest=nearest(facts, text, entries))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rdflib import Graph
+from rdflib.plugins.parsers.notation3 import BadSyntax
 
 from advgen.ontology import turtle
 from advgen.ontology.checking import check
@@ -24,6 +25,8 @@ TASKS = Vocabulary(
     | dict.fromkeys(["face-recognition", "captioning", "vision-language", "other"], ()),
 )
 ARXIV_ID = r"\d{4}\.\d{4,5}"
+# The two data dimensions have options of the same names.
+DATA_SUFFIXES = {"data-knowledge": " known", "data-basis": " used"}
 _REQUIRED = ("name", "title", "authors", "year", "summary")
 _OPTIONAL = ("arxiv", "doi", "domain", "preset")
 _FORMATS = {"year": r"\d{4}", "arxiv": ARXIV_ID, "doi": r"10\.\d+/\S+"}
@@ -99,7 +102,17 @@ def read_graph(path: Path) -> Graph:
     try:
         return turtle.load([path])
     except Exception as error:  # on bad input rdflib also raises IndexError, AssertionError, ...
-        raise CatalogueError(f"cannot read the catalogue {path} as Turtle: {error}") from error
+        raise CatalogueError(
+            f"cannot read the catalogue {path} as Turtle: {_cause(error)}"
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, BadSyntax):  # whose own message quotes bytes, and miscounts lines
+        text, place = error._str.decode(), error._i
+        line = text.count("\n", 0, place) + 1
+        return f"line {line}: {error._why}, at {text[place:][:40].partition(chr(10))[0]!r}"
+    return "save it as UTF-8" if isinstance(error, UnicodeError) else str(error)
 
 
 def read_entries(paths: Sequence[Path]) -> list[dict[str, Any]]:

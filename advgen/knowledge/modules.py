@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from advgen.knowledge.entries import DATA_SUFFIXES
 from advgen.ontology.checking import check
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import options
@@ -16,7 +17,6 @@ from advgen.synthesizer.header import BANNER
 _PARAGRAPH = re.compile(r"^(Threat model|Strategy): (.*(?:\n {4}.*)*)", re.MULTILINE)
 _PHRASE = re.compile(r"([a-z-]+)( known| used)?(?: \((.*)\))?")
 _VALUE = re.compile(r"(?:^|, )([a-z-]+) (\[[\d\s,\[\]-]{0,400}\]|[\w./+-]+)(?=, [a-z]|$)")
-_SUFFIXES = {"data-knowledge": " known", "data-basis": " used"}
 
 
 def is_generated(source: str) -> bool:
@@ -51,7 +51,9 @@ def _docstring(source: str) -> str:
 
 
 def _phrases(text: str) -> Iterator[tuple[str, dict[str, Any], str]]:
-    ids = {each.name + _SUFFIXES.get(each.dimension, ""): each.id for each in options().values()}
+    ids = {
+        each.name + DATA_SUFFIXES.get(each.dimension, ""): each.id for each in options().values()
+    }
     for phrase in text.split("; "):
         parts = _PHRASE.fullmatch(phrase)
         if not parts or (name := parts[1] + (parts[2] or "")) not in ids:

@@ -12,7 +12,7 @@ NEAREST = 5
 def nearest(facts: set[str], text: str, entries: list[Entry]) -> list[Entry]:
     """By shared options and shared words, where rare ones count for more."""
     by_facts = _similarities(facts, [_facts(entry) for entry in entries])
-    described = [_words(f"{entry.title} {entry.summary}") for entry in entries]
+    described = [_words(" ".join([e.name, *e.aliases, e.title, e.summary])) for e in entries]
     by_words = _similarities(_words(text), described)
     # Two texts share far fewer of their words than of their options.
     scores = [fact + 3 * word for fact, word in zip(by_facts, by_words, strict=True)]

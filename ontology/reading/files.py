@@ -57,7 +57,10 @@ def _plain_text(content: bytes) -> str:
 
 
 def _pdf_text(content: bytes) -> str:
-    from pypdf import PdfReader  # Slow to import, and most input is not PDF.
+    try:
+        from pypdf import PdfReader
+    except ImportError:
+        raise ValueError('a PDF needs pypdf: pip install "advgen[pdf]"') from None
 
     try:
         pages = PdfReader(io.BytesIO(content)).pages
