@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from advgen.evaluation.evaluate import evaluate
     from advgen.evaluation.perturbation import load_perturbation
+    from advgen.evaluation.report.comparing import compare
+    from advgen.evaluation.run_folder import open_run
     from advgen.knowledge.classifying import classify
     from advgen.knowledge.explorer import explore
     from advgen.knowledge.frameworks import frameworks
@@ -20,6 +22,7 @@ __all__ = [
     "SpecError",
     "check",
     "classify",
+    "compare",
     "evaluate",
     "explore",
     "export",
@@ -27,6 +30,7 @@ __all__ = [
     "generate",
     "load",
     "load_perturbation",
+    "open_run",
     "plans",
     "query",
     "sparql",
@@ -38,6 +42,7 @@ _HOMES = {
     "SpecError": "advgen.ontology.findings",
     "check": "advgen.synthesizer.plan",
     "classify": "advgen.knowledge.classifying",
+    "compare": "advgen.evaluation.report.comparing",
     "evaluate": "advgen.evaluation.evaluate",
     "explore": "advgen.knowledge.explorer",
     "export": "advgen.knowledge.graph",
@@ -45,6 +50,7 @@ _HOMES = {
     "generate": "advgen.synthesizer.generating",
     "load": "advgen.synthesizer.generating",
     "load_perturbation": "advgen.evaluation.perturbation",
+    "open_run": "advgen.evaluation.run_folder",
     "plans": "advgen.synthesizer.plan",
     "query": "advgen.knowledge.querying",
     "sparql": "advgen.knowledge.graph",

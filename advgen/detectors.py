@@ -1,15 +1,11 @@
 """Detectors of attacks. One maps images to a number or a boolean each, and fires above zero."""
 
-import inspect
-import pkgutil
-import sys
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from advgen.evaluation.errors import InputError
 from advgen.evaluation.subject import unwrap
 
 
@@ -44,18 +40,3 @@ class FeatureSqueezing(nn.Module):
         scores = torch.cat([self(batch) for batch in clean.split(64)])
         self.threshold += float(scores.quantile(1 - false_alarms))
         return self
-
-
-def load_detector(name: str, model: Any, device: str) -> Any:
-    """From `package.module:factory`. A factory with a parameter `model` is given the victim."""
-    if ":" not in name:
-        raise InputError(f"a detector is package.module:factory, not {name!r}")
-    sys.path.insert(0, "")  # as `python -m` would
-    try:
-        found = pkgutil.resolve_name(name)
-        if not isinstance(found, nn.Module):
-            takes_model = "model" in inspect.signature(found).parameters
-            found = found(model=model) if takes_model else found()
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"cannot make a detector with {name}: {error}") from error
-    return found.to(device) if isinstance(found, nn.Module) else found

@@ -2,7 +2,7 @@
 
 import typer
 
-from advgen.cli import evaluating, knowledge, specs
+from advgen.cli import evaluating, knowledge, runs, specs
 
 app = typer.Typer(
     help="From a threat model to a readable attack and a verified robustness figure.",
@@ -18,4 +18,6 @@ app.command()(knowledge.query)
 app.command()(knowledge.classify)
 app.command()(knowledge.explore)
 app.command()(evaluating.evaluate)
+app.command()(runs.compare)
+app.command()(runs.apply)
 app.command()(evaluating.demo)

@@ -59,11 +59,14 @@ def refusing_bad_input(as_json: bool) -> Iterator[None]:
     """Turn an error in the user's input into its message and an exit code."""
     try:
         yield
-    except (ValueError, OSError) as error:
-        findings = getattr(error, "findings", [])
+    except Exception as error:
+        notes = getattr(error, "__notes__", [])  # they say who is at fault, if not advgen
+        if not notes and not isinstance(error, ValueError | OSError):
+            raise
+        findings, message = getattr(error, "findings", []), " ".join([*notes[:1], str(error)])
         if as_json:
-            print_json({"error": str(error)})
-        typer.secho(f"error: {error}", err=True, fg="red")
+            print_json({"error": message})
+        typer.secho(f"error: {message}", err=True, fg="red")
         # A spec that is well-formed but contradicts itself is a verdict, as it is for `check`.
         is_verdict = findings and all(finding.rule for finding in findings)
         raise typer.Exit(NEGATIVE_VERDICT if is_verdict else UNUSABLE_INPUT) from None

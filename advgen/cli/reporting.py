@@ -10,59 +10,49 @@ from rich.style import Style
 from rich.text import Text
 
 from advgen.cli.common import console, in_flow, print_json, print_table
-from advgen.evaluation.metrics import Figures
 from advgen.evaluation.pictures import as_picture, coloured
 from advgen.evaluation.progress import Progress
+from advgen.evaluation.report.figures import figure_rows
 from advgen.evaluation.result import Evaluation
-from advgen.evaluation.run_folder import PATCH, PATCHES, PICTURE
-from advgen.synthesizer.filling import filled_in
-
-SHARE, NUMBER = "{:.1%}", "{:.4g}"
-FIGURES = {
-    "clean_accuracy": ("clean accuracy", SHARE),
-    "robust_accuracy": ("accuracy under attack", SHARE),
-    "clean_miou": ("clean mIoU", SHARE),
-    "robust_miou": ("mIoU under attack", SHARE),
-    "success_rate": ("images where the attack met its goal", SHARE),
-    "views_met": ("simulated views in which it did", SHARE),
-    "false_alarm": ("clean images on which a detector fires", SHARE),
-    "detected": ("attacked images on which one fires", SHARE),
-    "median_distance": ("median distance", NUMBER),
-    "target_agreement": ("agreement with the target", SHARE),
-    "hidden": ("share of the removed classes hidden", SHARE),
-    "edited": ("share of the edit achieved", SHARE),
-    "kept": ("share of the rest kept", SHARE),
-    "area_ratio": ("area of the classes, after / before", NUMBER),
-    "moved_down": ("pixels moved down", NUMBER),
-    "moved_right": ("pixels moved right", NUMBER),
-    "boundary_ratio": ("length of boundaries, after / before", NUMBER),
-}
+from advgen.evaluation.run_folder import PATCH, PATCHES, REPORT
+from advgen.ontology.spec import in_levels
 
 
 class Bar(Progress):
+    """Between two finished shards it advances by the passes that an image is expected to take."""
+
     def __init__(self, display: bars.Progress) -> None:
         self.display, self.passes = display, 0
         self.task = display.add_task("Probing", total=None, passes=0)
+        self.stage("Probing", None)
 
-    def stage(self, name: str, images: int | None) -> None:
+    def stage(self, name: str, images: int | None, passes: float = 0) -> None:
         self.display.remove_task(self.task)
         self.task = self.display.add_task(name, total=images, passes=self.passes)
+        self.total, self.done, self.pace, self.since = images or 0, 0, passes, self.passes
 
     def passed(self, passes: int) -> None:
         self.passes += passes
-        self.display.update(self.task, passes=self.passes)
+        guess = (self.passes - self.since) / self.pace if self.pace else 0
+        ahead = min(guess, 0.99 * (self.total - self.done))
+        self.display.update(self.task, completed=self.done + ahead, passes=self.passes)
 
     def finished(self, images: int) -> None:
-        self.display.advance(self.task, images)
+        self.pace = (self.passes - self.since) / images or self.pace
+        self.done, self.since = self.done + images, self.passes
+        self.display.update(self.task, completed=self.done)
 
 
 @contextmanager
-def progress_bar() -> Iterator[Bar]:
+def progress_bar(is_shown: bool = True) -> Iterator[Bar]:
     columns = (
         *bars.Progress.get_default_columns(),
         bars.TextColumn("{task.fields[passes]:,} passes"),
     )
-    with bars.Progress(*columns, console=console(stderr=True), transient=True) as display:
+    screen = console(stderr=True)
+    with bars.Progress(
+        *columns, console=screen, transient=True, speed_estimate_period=300, disable=not is_shown
+    ) as display:
         yield Bar(display)
 
 
@@ -72,26 +62,26 @@ def report(result: Evaluation, folder: Path, as_json: bool) -> None:
         print_json(content | {"folder": str(folder)})
         return
     screen = console()
-    if filled := filled_in(result.stated, result.spec):
-        screen.print(f"Filled in: {in_flow(filled)}", style="dim")
-    sides = [result.metrics, *filter(None, [result.outside_context])]
+    if content["filled"]:
+        screen.print(f"Filled in: {in_flow(content['filled'])}", style="dim")
+    sides = [content, *filter(None, [result.outside_context])]
     rows = [["attack", ", ".join(content["attacks"])], ["images scored", str(content["images"])]]
-    rows += [
-        [label, *_shown(name, form, sides)]
-        for name, (label, form) in FIGURES.items()
-        if name in sides[0]
-    ]
+    rows += figure_rows(*sides)
+    if result.bounds:
+        curve = content["curves"]["eps"]
+        points = zip(curve["eps"][1:], curve["withstood"][1:], strict=True)
+        rows += [
+            [f"withstood at {in_levels(eps) or f'{eps:.4g}'}", f"{y:.1%}"] for eps, y in points
+        ]
     rows += [["passes", f"{content['attack_passes']:,}"], ["seconds", f"{result.seconds:.1f}"]]
     print_table(["", "in the context", "outside it"] if len(sides) > 1 else ["", ""], rows)
     for note in result.notes:
         screen.print(note, style="yellow")
-    screen.print(f"The run is in {folder}; its picture is {folder / PICTURE}", soft_wrap=True)
+    for reason in result.withheld:
+        screen.print(f"No claim of robustness is made. {reason}", style="red")
+    screen.print(f"The report is {folder / REPORT}", soft_wrap=True)
     for path in filter(Path.exists, (folder / PATCH, folder / PATCHES)):
         screen.print(f"For printing: {path}", soft_wrap=True)
-
-
-def _shown(name: str, form: str, sides: list[Figures]) -> list[str]:
-    return [form.format(figures[name]) if name in figures else "" for figures in sides]
 
 
 def show_examples(result: Evaluation) -> None:

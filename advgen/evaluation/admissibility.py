@@ -1,6 +1,7 @@
 """Whether adversarial images keep to their threat model, measured anew in float64."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -48,6 +49,24 @@ def verify(
         if not holds.all():
             raise InadmissibleAttack(f"{attack} returned {int((~holds).sum())} images {complaint}")
 
+    return _inspect(spec, attack, x, adversarial, delta, require)
+
+
+def admissible_size(spec: Spec, x: Tensor, images: Tensor) -> Tensor:
+    """The size of each change, or NaN where it breaks a constraint."""
+    verdicts: list[Tensor] = []
+    size = _inspect(spec, "", x, images, None, lambda holds, _: verdicts.append(holds.cpu()))
+    return size.where(torch.stack(verdicts).all(0), math.nan)
+
+
+def _inspect(
+    spec: Spec,
+    attack: str,
+    x: Tensor,
+    adversarial: Tensor,
+    delta: Tensor | None,
+    require: Callable[[Tensor, str], None],
+) -> Tensor:
     if adversarial.shape != x.shape:
         raise InadmissibleAttack(
             f"{attack} returned {tuple(adversarial.shape)} for {tuple(x.shape)}"

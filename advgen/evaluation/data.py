@@ -14,7 +14,7 @@ from advgen.evaluation.loading.columns import OnDemand, Selection
 from advgen.evaluation.loading.datasets import dataset_columns
 from advgen.evaluation.loading.normalising import Statistic, statistics, to_pixels
 
-SHARD_PIXELS = 2**22
+SHARD_PIXELS, SHARD_IMAGES = 2**22, 500
 SAMPLED_IMAGES = 64
 
 
@@ -42,8 +42,15 @@ class Data:
 
     def shards(self) -> Iterator[Tensor]:
         """Indices of as many images as are held in memory at once."""
-        size = max(1, SHARD_PIXELS // self.x[0][0].numel())
-        return iter(torch.arange(len(self), device="cpu").split(size))
+        return iter(torch.arange(len(self), device="cpu").split(self.shard_size()))
+
+    def shard_size(self) -> int:
+        return min(SHARD_IMAGES, max(1, SHARD_PIXELS // self.x[0][0].numel()))
+
+    def samples(self, size: int) -> list[Tensor]:
+        """Shards that each take every so many images, and so are each like the whole."""
+        count = -(-len(self) // size)
+        return [torch.arange(first, len(self), count, device="cpu") for first in range(count)]
 
     def images(self, index: Tensor) -> Tensor:
         return checked_images(self.x[index])

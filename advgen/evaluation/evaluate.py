@@ -1,17 +1,27 @@
 """Generate an attack, run it, and report only what independent code has confirmed."""
 
+import hashlib
+import json
+import os
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from advgen.evaluation.adversaries import Adversary, Attack, Recruiter
+from advgen.evaluation import resuming
+from advgen.evaluation.adversaries import Adversary, Attack
+from advgen.evaluation.auditing import Auditor
 from advgen.evaluation.data import Data, as_data
 from advgen.evaluation.errors import InputError
+from advgen.evaluation.loading.fingerprints import data_fingerprint, model_fingerprint, modules_in
+from advgen.evaluation.loading.normalising import Statistic, normalised
 from advgen.evaluation.measures import region_of
 from advgen.evaluation.observer import Observer
-from advgen.evaluation.perturbation import Perturbation
+from advgen.evaluation.png import require_storable, write_png
 from advgen.evaluation.preparing import (
     adapt,
     caveats,
@@ -19,18 +29,21 @@ from advgen.evaluation.preparing import (
     with_detectors,
     with_surrogate_basis,
 )
-from advgen.evaluation.probing import Traits, probe
+from advgen.evaluation.probing import probe
 from advgen.evaluation.progress import Progress
+from advgen.evaluation.recruiting import Recruiter
 from advgen.evaluation.result import Evaluation
-from advgen.evaluation.scoring import apply_shared, attack_each, open_shard
-from advgen.evaluation.splitting import split
+from advgen.evaluation.run_folder import PARTS, write_files
+from advgen.evaluation.running import Runner
+from advgen.evaluation.store import FolderStore, Store
 from advgen.evaluation.subject import Subject
+from advgen.evaluation.sweeping import Sweep, bounds_of
+from advgen.evaluation.team import Team
 from advgen.ontology.document import Source
 from advgen.ontology.spec import Spec
-from advgen.synthesizer.constraints import is_printed
 from advgen.synthesizer.filling import fill
 from advgen.synthesizer.library import Extensions
-from advgen.synthesizer.plan import read_spec
+from advgen.synthesizer.plan import best_plan, read_spec
 from advgen.templates.blocks.model import borrowed
 
 PROBE_IMAGES = 2
@@ -45,98 +58,162 @@ def evaluate(
     fit: Any = None,
     surrogate: Any = None,
     seed: int = 0,
-    fast: bool = True,
+    fast: bool | str = True,
     *,
     detectors: Any = (),
     class_names: Sequence[str] | None = None,
     tags: Sequence[Any] | None = None,
+    mean: Statistic | None = None,
+    std: Statistic | None = None,
+    sweep: Sweep = None,
+    out: str | os.PathLike[str] | None = None,
+    png: bool = False,
+    shard_size: int | None = None,
+    distributed: bool = False,
+    allow_chance: bool = False,
     extensions: Extensions = (),
     progress: Progress | None = None,
+    command: Sequence[str] | None = None,
 ) -> Evaluation:
     """Attack `model` on the images `x`, which are float NCHW in [0, 1].
 
     Without `y`, the model's own predictions serve as labels. `attack` is a preset's name, a
     callable `(model, x, y)`, or a list of those; without it the strongest that the spec allows is
     played. A shared perturbation is fitted on `fit`, `(x, y)` or `(x, y, tags)`, and scored on `x`.
-    Each of `detectors` maps images to one number or boolean each, and fires above zero.
+    With `out`, results are written there as they come, and an unfinished run is taken up again.
+    docs/evaluation.md has the other arguments.
     """
     started = time.perf_counter()
-    stated, data = read_spec(spec, extensions), as_data(x, y, tags)
-    fit = None if fit is None else as_data(*fit) if isinstance(fit, tuple | list) else as_data(fit)
-    progress = progress or Progress()
-    victim = Subject(model, progress.passed)
+    stated, progress = read_spec(spec, extensions), progress or Progress()
+    names = class_names or getattr(model, "class_names", None)
+    reading: dict[str, Any] = {"class_names": names, "mean": mean, "std": std}
+    data = as_data(x, y, tags, **reading)
+    names = names or data.class_names
+    if fit is not None:
+        fit = as_data(*(fit if isinstance(fit, tuple | list) else [fit]), **reading)
+    if shard_size is not None and shard_size < 1:
+        raise InputError("a shard holds at least one image")
+    team, shard_size = Team.of(distributed), shard_size or data.shard_size()
+    victim = Subject(normalised(model, mean, std), progress.passed)
     others = surrogate if isinstance(surrogate, list | tuple | torch.nn.ModuleList) else [surrogate]
     surrogates = [Subject(each, progress.passed) for each in others if each is not None]
     is_one = callable(detectors) and not isinstance(detectors, torch.nn.ModuleList)
     detectors = [detectors] if is_one else list(detectors or ())
     stated = with_detectors(stated, detectors)
-    with borrowed(seed, victim, *surrogates, *detectors):
+    if surrogates and not stated.chosen("model-basis"):
+        stated = with_surrogate_basis(stated)
+    attacks = list(attack) if isinstance(attack, list | tuple) else [attack]
+    networks = [model, *(each.model for each in surrogates), *detectors]
+    folder = Path(out) if out is not None and team.is_first else None
+    with ExitStack() as stack:
+        stack.enter_context(borrowed(seed, victim, *(m for n in networks for m in modules_in(n))))
+        if folder:
+            stack.enter_context(resuming.claimed(folder))
         sample = data.images(torch.arange(min(PROBE_IMAGES, len(data)), device="cpu"))
-        traits = probe(victim, sample)
-        names = class_names or getattr(model, "class_names", None)
-        if surrogates and not stated.chosen("model-basis"):
-            stated = with_surrogate_basis(stated)
+        traits = probe(victim, sample, _is_white_box(stated, attacks, extensions))
         stated = adapt(stated, victim, traits, names, fit or data)
         recruiter = Recruiter(victim, traits, sample, surrogates, extensions, detectors)
-        adversaries = recruiter.recruit(stated, attack)
-        plan = next((each.plan for each in adversaries if each.plan), None)
-        filled = plan.spec if plan else fill(stated, Spec())
-        check_classes(filled, traits, len(data))
-        region_of(filled, *sample.shape[2:])  # one that does not fit fails before any attack
+        recruiter.is_spread = team.size > 1
+        plain = recruiter.recruit(stated, attacks)
+        filled = recruiter.filled or fill(stated, Spec())
+        check_classes(filled, traits, len(data), names)
+        bounds = bounds_of(sweep, filled, plain)
+        # What cannot work fails now, before any attack.
+        region_of(filled, *sample.shape[2:])
         observer = Observer(filled, victim, detectors, traits.is_random)
-        observer.alarms(sample)  # and so does a detector that cannot be read
-        result = Evaluation(stated, filled, seed, adversaries, data, recruiter.notes, names)
-        result.notes += caveats(filled)
-        if data.y is None:
-            result.notes.append(
-                "There are no labels, so the model's own predictions serve as such."
-            )
-        _run(result, observer, traits, fit, progress)
-    result.total_passes, result.seconds = victim.passes, time.perf_counter() - started
+        observer.alarms(sample)
+        if png:
+            require_storable(filled, sample.shape[1])
+
+        setup = {
+            "command": command and list(command),
+            "attacks": [
+                getattr(each, "__name__", "callable") if callable(each) else each
+                for each in attacks
+            ],
+            "shard_size": shard_size,
+            "versions": resuming.versions(victim.placed(sample).device),
+        }
+        earlier = resuming.unfinished(folder) if folder else None
+        if out is not None or team.size > 1:
+            progress.stage("Reading", None)
+            settings = [seed, fast, shard_size, bounds, setup["attacks"], names and list(names)]
+            setup["inputs"] = _inputs(filled, networks[1:], victim, data, fit, settings)
+            first = team.from_first(setup["inputs"])
+            resuming.require_same(setup["inputs"], first, f"process {team.rank} has")
+        if earlier:
+            _require_resumable(folder, setup, earlier, plain)
+        tunings = earlier["tunings"] if earlier else None
+        if team.is_first and not earlier:
+            tunings = [_tuning(recruiter, each, fast, len(fit or data)) for each in plain]
+        setup["tunings"] = team.from_first(tunings)
+        adversaries = list(map(recruiter.tuned, plain, setup["tunings"]))
+        if folder and not earlier:
+            resuming.begin(folder, setup | {"sources": _sources(plain)})
+
+        in_memory = isinstance(data.x, Tensor) or len(data) <= shard_size
+        store = FolderStore(folder / PARTS) if folder else Store() if in_memory else FolderStore()
+        notes = [*data.notes, *(fit.notes if fit else ()), *caveats(filled, data.y is not None)]
+        checks = [*traits.checks, *recruiter.checks]
+        result = Evaluation(
+            stated, observer, seed, adversaries, data, store, checks, notes, setup, bounds, names
+        )
+        is_chosen = any(attacks) or bool(stated.attack or stated.blocks or stated.parameters)
+        auditor = Auditor(observer, recruiter, plain, is_chosen)
+        stops = not allow_chance and (data.names is not None or not isinstance(data.x, Tensor))
+        Runner(result, auditor, team, progress, stops).run(fit, shard_size)
+        result.total_passes += victim.meter.passes
+        result.seconds = time.perf_counter() - started
+        if folder:
+            progress.stage("Writing", None)
+            if png:
+                write_png(result, folder / "png")
+            write_files(result, folder)
     return result
 
 
-def _run(
-    result: Evaluation, observer: Observer, traits: Traits, fit: Data | None, progress: Progress
+def _is_white_box(stated: Spec, attacks: list[Any], extensions: Extensions) -> bool:
+    """A preset may fill in less knowledge than the default."""
+    if not stated.chosen("model-knowledge"):
+        name = next((each for each in attacks if isinstance(each, str)), stated.attack)
+        stated = fill(stated, best_plan(name, extensions).spec if name else Spec())
+    return "model-knowledge.white-box" in stated
+
+
+def _tuning(recruiter: Recruiter, adversary: Adversary, fast: bool | str, images: int) -> str:
+    if isinstance(fast, str) and fast != "auto":
+        return fast
+    return recruiter.tuning_for(adversary, images) if fast else "none"
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _sources(adversaries: list[Adversary]) -> str:
+    return _digest([each.source for each in adversaries])
+
+
+def _inputs(
+    spec: Spec, helpers: list[Any], victim: Subject, data: Data, fit: Data | None, settings: Any
+) -> dict[str, Any]:
+    """Digests of all that the result depends on."""
+    return {
+        "spec": _digest(spec.to_dict()),
+        "model or its weights": model_fingerprint(victim.model),
+        "surrogates or detectors": [model_fingerprint(each) for each in helpers],
+        "data": data_fingerprint(data),
+        "data to fit on": fit and data_fingerprint(fit),
+        "seed, attack or other options": _digest(settings),
+    }
+
+
+def _require_resumable(
+    folder: Path | None, setup: dict[str, Any], earlier: dict[str, Any], plain: list[Adversary]
 ) -> None:
-    spec, data, adversaries = result.spec, result.data, result.adversaries
-    if "scope.individual" in spec:
-        if fit is not None:
-            result.notes.append("Individual scope fits on no other images, so `fit` went unused.")
-    else:
-        progress.stage("Fitting", None)
-        result.perturbation = _fit_shared(result, observer.victim, _only(adversaries), fit)
-    progress.stage("Scoring" if result.perturbation else "Attacking", len(data))
-    for number, index in enumerate(data.shards()):
-        shard = open_shard(observer, traits, data, index)
-        if result.perturbation:
-            apply_shared(observer, shard, adversaries[0].name, result.perturbation)
-        else:
-            attack_each(observer, traits, shard, adversaries, result.seed + number)
-        # Random models and views are scored on draws that had no part in choosing the images.
-        draws = [
-            observer.draw(shard.x, shard.adversarial, shard.places) for _ in range(observer.draws)
-        ]
-        result.add(shard, draws or [(shard.clean, shard.attacked)])
-        progress.finished(len(index))
-
-
-def _only(adversaries: list[Adversary]) -> Adversary:
-    if len(adversaries) > 1 or adversaries[0].plan is None:
-        raise InputError("a shared scope takes one generated attack, since it has one perturbation")
-    return adversaries[0]
-
-
-def _fit_shared(
-    result: Evaluation, victim: Subject, adversary: Adversary, fit: Data | None
-) -> Perturbation:
-    chosen = split(result.spec, victim, result.data, fit)
-    result.scored, result.inside = chosen.scored, chosen.inside
-    result.notes += chosen.notes
-    fitted = adversary.run(chosen.fit.x, chosen.fit.y, None, result.seed)
-    result.fit_queries, result.fit_passes = fitted.queries, fitted.passes
-    assert adversary.plan
-    delta = fitted.delta
-    if is_printed(result.spec):  # so that what is stored, scored and printed is the same
-        delta = ((delta + 0.5) * 255).round() / 255 - 0.5
-    return Perturbation.of(adversary.plan, delta, result.data.x[0].shape)
+    where = f"the unfinished run in {folder} cannot go on, and is left as it is. It had"
+    resuming.require_same(setup["inputs"], earlier["inputs"], where)
+    is_shared = any(each.provides("shared") for each in plain)  # its source tells of the processes
+    if not is_shared:
+        name = "attack's source"
+        resuming.require_same({name: _sources(plain)}, {name: earlier["sources"]}, where)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,7 +81,19 @@ class Tally:
                     *(torch.isin(m, m.new_tensor(classes)) & counts for m in (clean, attacked))
                 )
 
-    def _add(self, name: str, top: Tensor, bottom: Tensor) -> None:
+    def to_plain(self) -> dict[str, Any]:
+        return {"counts": [list(each.items()) for each in self._counters()], "parts": self.parts}
+
+    def merge(self, plain: dict[str, Any]) -> None:
+        for counter, counts in zip(self._counters(), plain["counts"], strict=True):
+            counter.update(dict(counts))
+        for name, (top, bottom) in plain["parts"].items():
+            self._add(name, top, bottom)
+
+    def _counters(self) -> list[Counter[int]]:
+        return [*vars(self.clean).values(), *vars(self.attacked).values()]
+
+    def _add(self, name: str, top: Tensor | float, bottom: Tensor | float) -> None:
         before = self.parts.get(name, [0.0, 0.0])
         self.parts[name] = [before[0] + float(top), before[1] + float(bottom)]
 

@@ -1,6 +1,7 @@
 """Models by name: a factory, a hub's model, or a file."""
 
 import importlib.util
+import inspect
 import pkgutil
 import sys
 from operator import attrgetter
@@ -37,10 +38,14 @@ def load_model(
     mean: Statistic | None = None,
     std: Statistic | None = None,
     allow_code: bool = False,
+    usual: tuple[Statistic | None, Statistic | None] = (None, None),
+    victim: Any = None,
 ) -> Any:
     """A model that takes images in [0, 1]; `mean` and `std` are what the network expects applied.
 
     `allow_code` admits files that can run code when they are read: programs and full pickles.
+    `usual` is the mean and std for a network that brings none of its own. A factory with a
+    parameter `model` is given the `victim`.
     """
     hub, _, rest = name.partition(":")
     suffix = Path(name).suffix.lower()
@@ -59,9 +64,11 @@ def load_model(
                 " model, such as path/to/file.py:factory or timm:resnet50"
             )
         else:
-            model = _factory(name)
+            model = _factory(name, victim)
             if state is not None:
                 load_weights(model, state)
+        if mean is None and std is None and not isinstance(model, Normalised):
+            mean, std = usual
         model = normalised(model, mean, std)
         return model.to(device) if isinstance(model, nn.Module) else model
 
@@ -77,7 +84,7 @@ def _program(path: Path, device: str, allow_code: bool) -> nn.Module:
     return Exported(path, device)
 
 
-def _factory(name: str) -> Any:
+def _factory(name: str, victim: Any) -> Any:
     place, _, attribute = name.rpartition(":")
     if not place or not attribute:
         raise InputError(f"a model is {FORMS}, not {name!r}")
@@ -87,7 +94,10 @@ def _factory(name: str) -> Any:
         _search_first("")  # as `python -m` would
         found = pkgutil.resolve_name(name)
     with explained(f"calling {name} without arguments failed"):
-        model = found if isinstance(found, nn.Module) else found()
+        if isinstance(found, nn.Module):
+            return found
+        takes_victim = victim is not None and "model" in inspect.signature(found).parameters
+        model = found(model=victim) if takes_victim else found()
     if not callable(model):
         raise InputError(f"{name} returns {type(model).__name__}, not a model")
     return model

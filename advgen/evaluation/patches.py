@@ -1,7 +1,6 @@
 """Patches as files for a printer. They are rounded to 8 bits before they are scored."""
 
-from pathlib import Path
-
+from PIL.Image import Image
 from torch import Tensor
 
 from advgen.evaluation.measures import region_of
@@ -9,10 +8,9 @@ from advgen.evaluation.pictures import as_picture
 from advgen.ontology.spec import Spec
 
 
-def save_patch(spec: Spec, adversarial: Tensor, path: Path) -> None:
+def patch_of(spec: Spec, adversarial: Tensor) -> Image:
     """One image's region, cut out, and transparent where the region is not."""
     alpha = as_picture(region_of(spec, *adversarial.shape[1:])[None].float()).convert("L")
     picture = as_picture(adversarial.cpu())
     picture.putalpha(alpha)
-    path.parent.mkdir(exist_ok=True)
-    picture.crop(alpha.getbbox()).save(path)
+    return picture.crop(alpha.getbbox())

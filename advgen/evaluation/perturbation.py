@@ -3,14 +3,16 @@
 import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from advgen.evaluation.data import checked_images
 from advgen.evaluation.errors import InputError
+from advgen.evaluation.store import write_whole
 from advgen.synthesizer.generating import as_module, load
 from advgen.synthesizer.library import Extensions
 from advgen.synthesizer.plan import Plan
@@ -23,9 +25,7 @@ FORMAT = 1
 class Perturbation:
     delta: Tensor
     image_shape: tuple[int, ...]  # of the images that it was fitted on
-    spec: dict[
-        str, Any
-    ]  # the threat model, with the space pinned: all that gives delta its meaning
+    spec: dict[str, Any]  # with the space pinned: all that gives delta its meaning
     module: Any
 
     @classmethod
@@ -49,9 +49,12 @@ class Perturbation:
             )
         return self.module.apply(checked_images(x), self.delta)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def to_bytes(self) -> bytes:
         about = {"format": FORMAT, "image_shape": self.image_shape, "spec": self.spec}
-        save_file({"delta": self.delta.contiguous()}, path, {"advgen": json.dumps(about)})
+        return save({"delta": self.delta.contiguous()}, {"advgen": json.dumps(about)})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_whole(Path(path), self.to_bytes())
 
 
 def load_perturbation(path: str | os.PathLike[str], extensions: Extensions = ()) -> Perturbation:

@@ -1,6 +1,7 @@
 """The picture of a run: a few images before and after the attack."""
 
 import colorsys
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ class Example:
     attacked: Tensor
     target: Tensor | None
     interest: float  # how much of the goal the attack added
+    index: int
 
 
 def examples_of(shard: Shard, usable: Tensor, count: int) -> list[Example]:
@@ -41,13 +43,14 @@ def examples_of(shard: Shard, usable: Tensor, count: int) -> list[Example]:
             attacked=shard.attacked[i].clone(),
             target=None if target is None else target[i].clone(),
             interest=float(interest[i]),
+            index=int(shard.index[i]),
         )
         for i in order[usable[order]][:count].tolist()
     ]
 
 
 def draw(examples: list[Example], class_names: Sequence[str] | None) -> Image.Image:
-    rows = [_panels(example, class_names) for example in examples]
+    rows = [panels_of(example, class_names) for example in examples]
     _, height, width = examples[0].image.shape
     size = PANEL_WIDTH, min(2 * PANEL_WIDTH, max(1, round(PANEL_WIDTH * height / width)))
     cell = size[0] + GAP, size[1] + CAPTION_HEIGHT + GAP
@@ -61,7 +64,7 @@ def draw(examples: list[Example], class_names: Sequence[str] | None) -> Image.Im
     return sheet
 
 
-def _panels(example: Example, class_names: Sequence[str] | None) -> list[tuple[str, Image.Image]]:
+def panels_of(example: Example, class_names: Sequence[str] | None) -> list[tuple[str, Image.Image]]:
     change = example.adversarial - example.image
     largest = float(change.abs().max())
     gain = 0.5 / largest if largest else 1
@@ -69,7 +72,7 @@ def _panels(example: Example, class_names: Sequence[str] | None) -> list[tuple[s
     before, after = as_picture(example.image), as_picture(example.adversarial)
     if example.clean.numel() == 1:
         first, second = (
-            _name(int(each), class_names) for each in (example.clean, example.attacked)
+            class_name(int(each), class_names) for each in (example.clean, example.attacked)
         )
         return [(f"before: {first}", before), shown, (f"after: {second}", after)]
     maps = {
@@ -81,9 +84,9 @@ def _panels(example: Example, class_names: Sequence[str] | None) -> list[tuple[s
     return [("image", before), shown, ("attacked image", after), *drawn]
 
 
-def _name(label: int, class_names: Sequence[str] | None) -> str:
-    if label == DETECTED:
-        return "detected"
+def class_name(label: int, class_names: Sequence[str] | None) -> str:
+    if label < 0:
+        return "detected" if label == DETECTED else "NaN"
     return class_names[label] if class_names and 0 <= label < len(class_names) else f"class {label}"
 
 
@@ -99,3 +102,9 @@ def coloured(labels: Tensor) -> Image.Image:
     ]
     colours[UNSEEN] = colours[DETECTED] = (0.5, 0.5, 0.5)
     return as_picture(torch.tensor(colours, device="cpu")[labels % 256].permute(2, 0, 1))
+
+
+def as_png(picture: Image.Image) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return file.getvalue()

@@ -65,10 +65,11 @@ def with_detectors(stated: Spec, detectors: Sequence[Any]) -> Spec:
     return stated.having(DETECTOR) if detectors else stated
 
 
-def caveats(spec: Spec) -> list[str]:
+def caveats(spec: Spec, has_labels: bool) -> list[str]:
     """What a reader has to know about the figures of this threat model."""
     is_warp = spec.values(ATTENTION).get("measure") in ("flow", "rotation-translation")
     notes = {
+        "There are no labels, so the model's own predictions serve as such.": not has_labels,
         f"This is a simulation: clean and attacked figures are means over {CAMERA_VIEWS} fresh"
         " random views of each image. Nothing was printed or photographed.": PHYSICAL in spec,
         "Labels and targets move with the scene; pixels that leave the frame are not scored.": (
@@ -83,8 +84,10 @@ def caveats(spec: Spec) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def check_classes(spec: Spec, traits: Traits, count: int) -> None:
-    """That the classes which the goal names are among the model's."""
+def check_classes(spec: Spec, traits: Traits, count: int, names: Sequence[str] | None) -> None:
+    """That the classes which are named, there or in the goal, are among the model's."""
+    if names and traits.classes and len(names) > traits.classes:
+        raise InputError(f"{len(names)} classes are named, but the model has {traits.classes}")
     values = spec.values(f"specificity.{spec.chosen('specificity')[0]}")
     target = values.get("target", [])
     if isinstance(target, list) and len(target) not in (0, 1, count):

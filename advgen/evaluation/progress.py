@@ -4,8 +4,8 @@
 class Progress:
     """Ignores everything. The command line has a subclass that draws a bar."""
 
-    def stage(self, name: str, images: int | None) -> None:
-        """A stage begins, which will finish this many images, if that is known."""
+    def stage(self, name: str, images: int | None, passes: float = 0) -> None:
+        """A stage begins, which will finish this many images at up to so many passes each."""
 
     def passed(self, passes: int) -> None:
         """The model was called."""

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,22 @@ import torch
 from torch import Tensor
 
 from advgen.evaluation.adversaries import Adversary
+from advgen.evaluation.checks import Check, worst_of
+from advgen.evaluation.curves import against_eps, against_passes
 from advgen.evaluation.data import Data
-from advgen.evaluation.goals import SUCCESS_SHARE, labelled
+from advgen.evaluation.goals import SUCCESS_SHARE
+from advgen.evaluation.intervals import accuracy_interval
 from advgen.evaluation.metrics import Figures, Tally
+from advgen.evaluation.observer import Observer
+from advgen.evaluation.parts import EXAMPLES, Part
 from advgen.evaluation.perturbation import Perturbation
-from advgen.evaluation.pictures import Example, examples_of
-from advgen.evaluation.run_folder import save_run
-from advgen.evaluation.scoring import Shard
-from advgen.evaluation.subject import DETECTED, UNSEEN
+from advgen.evaluation.pictures import Example
+from advgen.evaluation.png import Saved, save_png
+from advgen.evaluation.run_folder import FORMAT, save_run
+from advgen.evaluation.scoring import is_minimal
+from advgen.evaluation.store import Store
 from advgen.ontology.spec import Spec
-from advgen.synthesizer.filling import DETECTOR, PHYSICAL, filled_in
-
-FORMAT = 1
-EXAMPLES = 4
+from advgen.synthesizer.filling import PHYSICAL, filled_in
 
 
 @dataclass(repr=False)
@@ -32,11 +35,15 @@ class Evaluation:
     """Accuracies are fractions: of images for a classifier, of labelled pixels for a segmenter."""
 
     stated: Spec
-    spec: Spec  # with all that was left open filled in
+    observer: Observer
     seed: int
     adversaries: list[Adversary]
     data: Data
+    store: Store  # it holds the adversarial images
+    checks: list[Check]
     notes: list[str]
+    setup: dict[str, Any]  # what it takes to repeat the run
+    bounds: list[float]  # of the sweep
     class_names: Sequence[str] | None = None
     perturbation: Perturbation | None = None  # under a shared scope
     fit_queries: Tensor | None = None  # for each image that it was fitted on
@@ -46,64 +53,61 @@ class Evaluation:
     examples: list[Example] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.spec = self.observer.spec  # with all that was left open filled in
         self.scored = torch.ones(len(self.data), dtype=torch.bool, device="cpu")
         self.inside = self.scored.clone()
+        self.winners: list[str | None] = [None] * len(self.data)
+        self.attacks = [each.name for each in self.adversaries]
+        self.shards: list[str] = []
         self._tally, self._outside = Tally(self.spec), Tally(self.spec)
-        self._columns: dict[str, list[Tensor]] = defaultdict(list)
+        self._columns: dict[str, Tensor] = {}
+        self._about: dict[str, dict[str, Any]] = {}
 
-    def add(self, shard: Shard, draws: list[tuple[Tensor, Tensor]]) -> None:
-        """A finished shard, with its clean and attacked predictions: several for a random model."""
-        scored, inside = self.scored[shard.index], self.inside[shard.index]
-        for clean, attacked in draws:
-            self._tally.add(shard.y, clean, attacked, shard.goal, scored & inside)
-            self._outside.add(shard.y, clean, attacked, shard.goal, scored & ~inside)
-        counts = labelled(self.spec, shard.y)
-
-        def accuracy(labels: Tensor) -> Tensor:
-            seen, harmless = counts & (labels != UNSEEN), (labels == shard.y) | (labels == DETECTED)
-            return (harmless & seen).sum((1, 2)) / seen.sum((1, 2))
-
-        before, after = zip(*draws, strict=True)
-        columns = {
-            "clean_accuracy": torch.stack([*map(accuracy, before)]).mean(0),
-            "robust_accuracy": torch.stack([*map(accuracy, after)]).mean(0),
-            "clean_met": shard.goal.share_met(shard.unattacked) > SUCCESS_SHARE,
-            "success": torch.stack([shard.goal.share_met(a) > SUCCESS_SHARE for a in after])
-            .float()
-            .mean(0)
-            > 0.5,
-            "distance": shard.size,
-            "winner": shard.winner,
-            "queries": shard.queries,
-            "passes": shard.passes,
+    def add(self, name: str, part: Part) -> None:
+        index = part.tensors["index"]
+        for key, column in part.columns().items():
+            if key not in self._columns:
+                self._columns[key] = column.new_zeros(len(self.data), *column.shape[1:])
+            self._columns[key][index] = column
+        for number, winner in zip(index.tolist(), part.about["winner"], strict=True):
+            self.winners[number] = winner
+        self._about[name] = {
+            key: part.about[key] for key in ("tally", "outside", "checks", "attacks")
         }
-        if "task.classification" in self.spec:
-            labels = {"label": shard.y, "clean": shard.clean, "attacked": shard.attacked}
-            columns |= {name: each.flatten() for name, each in labels.items()}
-        if DETECTOR in self.spec:
-            columns["false_alarm"] = shard.unattacked[:, 0, 0] == DETECTED
-        if PHYSICAL in self.spec:
-            met = torch.stack([shard.goal.share_met(each) > SUCCESS_SHARE for each in after])
-            columns["views_met"] = met.float().mean(0)
-        if not self.perturbation:
-            columns["adversarial"] = shard.adversarial
-        for name, column in columns.items():
-            self._columns[name].append(column)
-        found = [*self.examples, *examples_of(shard, scored & inside, EXAMPLES)]
-        self.examples = sorted(found, key=lambda example: -example.interest)[:EXAMPLES]
+        self.total_passes += part.about["passes"]
+        found = [*self.examples, *part.examples()]
+        self.examples = sorted(found, key=lambda each: (-each.interest, each.index))[:EXAMPLES]
+
+    def finish(self) -> None:
+        """Pool the shards in their own order, so that the order of arrival leaves no trace."""
+        self.shards = sorted(self._about)
+        for about in map(self._about.pop, self.shards):
+            self._tally.merge(about["tally"])
+            self._outside.merge(about["outside"])
+            self.checks = worst_of([*self.checks, *(Check(**each) for each in about["checks"])])
+            self.attacks += [
+                each for each in dict.fromkeys(about["attacks"]) if each not in self.attacks
+            ]
+        self.notes += [each.detail for each in self.checks if each.status == "remedied"]
 
     def column(self, name: str) -> Tensor:
         """One value for each image."""
-        parts = self._columns[name]
-        parts[:] = [torch.cat(parts)] if len(parts) > 1 else parts
-        return parts[0]
+        return self._columns[name]
 
     @property
     def adversarial(self) -> Tensor:
         """The worst case of every image, in the order of `x`."""
-        if self.perturbation:
-            return self.perturbation.apply(self.data.x[:])
-        return self.column("adversarial")
+        first = self.data.x[:1]
+        images = first.new_empty(len(self.data), *first.shape[1:], dtype=torch.float32)
+        for index, some in self.adversarial_shards():
+            images[index] = some.to(images)
+        return images
+
+    def adversarial_shards(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Indices with their adversarial images, a few at a time."""
+        for tensors in (self.store.get(name).tensors for name in self.shards):
+            index, shared = tensors["index"], self.perturbation
+            yield index, shared.apply(self.data.x[index]) if shared else tensors["adversarial"]
 
     @property
     def success(self) -> Tensor:
@@ -125,6 +129,16 @@ class Evaluation:
         return self.column("passes") if self.fit_passes is None else self.fit_passes
 
     @property
+    def counted(self) -> Tensor:
+        """The images that the figures are about."""
+        return self.scored & self.inside
+
+    @property
+    def is_open(self) -> Tensor:
+        """Those on which the goal was not met to begin with."""
+        return self.counted & (self.column("clean_met") <= SUCCESS_SHARE)
+
+    @property
     def clean_accuracy(self) -> float:
         return self._tally.clean.accuracy()
 
@@ -132,11 +146,19 @@ class Evaluation:
     def robust_accuracy(self) -> float:
         return self._tally.attacked.accuracy()
 
+    def interval(self, name: str = "robust_accuracy") -> tuple[float, float]:
+        """The 95% confidence interval of that or of `clean_accuracy`."""
+        pixels = self.column("pixels")[self.counted] if "pixels" in self._columns else None
+        return accuracy_interval(self.column(name)[self.counted], pixels)
+
+    @property
+    def withheld(self) -> list[str]:
+        """Why the figures must not be taken as a claim of robustness; empty if they may."""
+        return [each.detail for each in self.checks if each.status == "failed"]
+
     @property
     def success_rate(self) -> float | None:
-        """Among the scored images on which the goal was not met to begin with."""
-        is_open = self.scored & self.inside & ~self.column("clean_met")
-        return float(self.success[is_open].float().mean()) if is_open.any() else None
+        return float(self.success[self.is_open].float().mean()) if self.is_open.any() else None
 
     @property
     def metrics(self) -> Figures:
@@ -144,12 +166,10 @@ class Evaluation:
         if self.success_rate is not None:
             figures["success_rate"] = self.success_rate
         for name in sorted(self._columns.keys() & {"false_alarm", "views_met"}):
-            figures[name] = float(self.column(name)[self.scored & self.inside].float().mean())
-        if any(self.spec.values(each).get("eps") == "min" for each in self.spec.options):
+            figures[name] = float(self.column(name)[self.counted].float().mean())
+        if is_minimal(self.spec):
             # Failures count as infinitely far, or giving up on hard images would look good.
-            sizes = self.distance.where(self.success, math.inf)[
-                self.scored & ~self.column("clean_met")
-            ]
+            sizes = self.distance.where(self.success, math.inf)[self.is_open]
             if len(sizes) and sizes.median().isfinite():
                 figures["median_distance"] = float(sizes.median())
         return figures
@@ -159,41 +179,77 @@ class Evaluation:
         return self._outside.figures() if (self.scored & ~self.inside).any() else None
 
     @property
+    def broken_by(self) -> dict[str, int]:
+        """How many images each attack, or lane of a race, broke."""
+        broken = (self.is_open & self.success).nonzero()[:, 0].tolist()
+        return dict(Counter(self.winners[each] or "chance" for each in broken).most_common())
+
+    @property
+    def curves(self) -> dict[str, Any]:
+        """The share of the goal that is withstood, against eps and against passes."""
+        columns = {name: column[self.counted] for name, column in self._columns.items()}
+        if self.perturbation:
+            return {}
+        curves = {"eps": against_eps(self.spec, columns, self.bounds)}
+        curves["passes"] = against_passes(self.spec, columns)
+        return {name: curve for name, curve in curves.items() if curve}
+
+    @property
     def source(self) -> str | None:
         """Of the first generated attack."""
         return next((each.source for each in self.adversaries if each.source), None)
 
-    def to_dict(self) -> dict[str, Any]:
-        names = [each.name for each in self.adversaries]
-        columns = {name: self.column(name) for name in self._columns if name != "adversarial"}
-        columns |= {"scored": self.scored, "in_context": self.inside}
+    def _per_image(self) -> dict[str, list[Any]]:
+        columns = self._columns | {"scored": self.scored, "in_context": self.inside}
         images = {
-            name: [None if v != v else v for v in each.tolist()] for name, each in columns.items()
+            name: [None if value != value else value for value in column.tolist()]
+            for name, column in columns.items()
         }
-        images["winner"] = [
-            names[each] if each >= 0 else None for each in columns["winner"].tolist()
-        ]
+        flags = self.scored, self.column("clean_met") <= SUCCESS_SHARE, ~self.success
+        statuses = "fitted on", "met when clean", "broken", "no start", "withstood"
+        firsts = (
+            torch.stack([*flags, self.column("has_start"), self.scored & False]).byte().argmin(0)
+        )
+        images |= {"status": [statuses[each] for each in firsts.tolist()], "winner": self.winners}
+        del images["has_start"]
+        return images | ({"name": list(self.data.names)} if self.data.names else {})
+
+    def to_dict(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
             "spec": self.spec.to_dict(),
             "filled": filled_in(self.stated, self.spec),
-            "attacks": names,
+            "attacks": self.attacks,
             "seed": self.seed,
             **({"simulated": True} if PHYSICAL in self.spec else {}),
-            "images": int((self.scored & self.inside).sum()),
+            "images": int(self.counted.sum()),
             **self.metrics,
+            "intervals": {
+                name: self.interval(name) for name in ("clean_accuracy", "robust_accuracy")
+            },
+            "withheld": self.withheld,
+            "checks": [asdict(each) for each in self.checks],
             "outside_context": self.outside_context,
+            "broken_by": self.broken_by,
+            "curves": self.curves,
             "attack_passes": int(self.passes.sum()),
             "total_passes": self.total_passes,
             "seconds": round(self.seconds, 3),
             "notes": self.notes,
-            "per_image": images | ({"name": list(self.data.names)} if self.data.names else {}),
+            "setup": self.setup,
+            "class_names": self.class_names and list(self.class_names),
+            "per_image": self._per_image(),
         }
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the run folder, which must be new or empty."""
         return save_run(self, Path(folder))
 
+    def save_png(self, folder: str | os.PathLike[str]) -> list[Saved]:
+        """Write the images at 8 bits, inside the budget, and say what is true of each file."""
+        return save_png(self, Path(folder))
+
     def __repr__(self) -> str:
         clean_accuracy, robust_accuracy = self.clean_accuracy, self.robust_accuracy
-        return f"Evaluation({clean_accuracy=:.4f}, {robust_accuracy=:.4f})"
+        withheld = f", withheld={self.withheld}" if self.withheld else ""
+        return f"Evaluation({clean_accuracy=:.4f}, {robust_accuracy=:.4f}{withheld})"

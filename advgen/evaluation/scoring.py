@@ -1,7 +1,7 @@
 """One shard of images: attack it, verify the results, and keep the worst case of each image."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,12 +10,15 @@ from torch import Tensor
 
 from advgen.evaluation.admissibility import verify
 from advgen.evaluation.adversaries import Adversary
+from advgen.evaluation.checks import Check
 from advgen.evaluation.data import Data
+from advgen.evaluation.errors import InadmissibleAttack
 from advgen.evaluation.goals import SUCCESS_SHARE, Goal, goal_of, labelled
 from advgen.evaluation.measures import delta_of, identity_places, region_of, source_places
 from advgen.evaluation.observer import Observer
 from advgen.evaluation.preparing import check_labels
 from advgen.evaluation.probing import Traits
+from advgen.ontology.spec import Spec
 from advgen.synthesizer.constraints import is_printed, moves_labels
 
 
@@ -28,18 +31,41 @@ class Shard:
     y: Tensor
     clean: Tensor
     goal: Goal
-    adversarial: Tensor
-    attacked: Tensor  # the prediction for `adversarial`
-    size: Tensor
-    winner: Tensor  # the adversary whose image is kept; -1 for the clean image
-    queries: Tensor
-    passes: Tensor
     unattacked: Tensor  # `clean`, unless a detector fires
-    places: Tensor | None  # where each pixel of `adversarial` comes from, if labels move with it
+    checks: list[Check] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.adversarial = self.x.clone()
+        self.attacked = self.unattacked.clone()  # the prediction for `adversarial`
+        self.places: Tensor | None = None  # where its pixels come from, if labels move with them
+        self.queries, self.passes = torch.zeros_like(self.index), torch.zeros_like(self.index)
+        self.size = torch.zeros_like(self.index, dtype=torch.float64)
+        self.after = self.index.float() * 0  # the mean passes for each image when this one fell
+        self.has_start = self.index >= 0
+        self.winner: list[str | None] = [None] * len(self.index)  # whose image is kept
+        self.attacks: list[str] = []
 
     @property
     def met(self) -> Tensor:
         return self.goal.share_met(self.attacked)
+
+    @property
+    def is_judged(self) -> Tensor:
+        return self.goal.counts.flatten(1).any(1)
+
+    def survivors(self) -> Tensor:
+        return (self.is_judged & (self.met <= SUCCESS_SHARE)).nonzero()[:, 0]
+
+    def afresh(self) -> "Shard":
+        """The same images before any attack."""
+        fresh = replace(self, checks=[])
+        if self.places is not None:
+            fresh.places = identity_places(*self.x.shape[2:]).expand_as(self.places).clone()
+        return fresh
+
+
+def is_minimal(spec: Spec) -> bool:
+    return any(spec.values(each).get("eps") == "min" for each in spec.options)
 
 
 def open_shard(observer: Observer, traits: Traits, data: Data, index: Tensor) -> Shard:
@@ -49,74 +75,86 @@ def open_shard(observer: Observer, traits: Traits, data: Data, index: Tensor) ->
     y = clean if y is None else y
     check_labels(spec, traits, y, clean)
     goal = goal_of(spec, victim, x, y, clean, index)
-    zeros, unattacked = torch.zeros_like(index), observer.marked(x, clean)
-    return Shard(
-        index,
-        x,
-        y,
-        clean,
-        goal,
-        x.clone(),
-        unattacked.clone(),
-        zeros.double(),
-        zeros - 1,
-        zeros.clone(),
-        zeros.clone(),
-        unattacked,
-        identity_places(*x.shape[2:]).repeat(len(x), 1, 1, 1) if moves_labels(spec) else None,
-    )
+    shard = Shard(index, x, y, clean, goal, observer.marked(x, clean))
+    if moves_labels(spec):
+        shard.places = identity_places(*x.shape[2:]).repeat(len(x), 1, 1, 1)
+    return shard
 
 
-def attack_each(
+def attack_shard(
     observer: Observer,
-    traits: Traits,
     shard: Shard,
-    adversaries: list[Adversary],
+    adversary: Adversary,
     seed: int,
-) -> None:
-    """Individual scope. An image is attacked until the goal is met, or for `eps: min` by all."""
-    spec, is_random = observer.spec, observer.draws > 0
-    is_minimal = any(spec.values(each).get("eps") == "min" for each in spec.options)
-    judged = shard.goal.counts.flatten(1).any(1)
-    for number, adversary in enumerate(adversaries):
-        is_open = (shard.met < 1) | (is_random and not number)
-        which = (judged & (is_open | (is_minimal & (shard.size > 0)))).nonzero()[:, 0]
-        if not len(which):
-            return
-        y = shard.y[which].masked_fill(~labelled(spec, shard.y[which]), -1)
-        y = y.flatten() if traits.task == "classification" else y
-        result = adversary.run(shard.x[which], y.to(shard.x.device), shard.index[which], seed)
-        for name in "queries", "passes":
-            if isinstance(spent := getattr(result, name, None), Tensor):
-                getattr(shard, name)[which] += spent.cpu()
+    among: Tensor | None = None,
+    **parameters: Any,
+) -> Tensor:
+    """Attack the images that are still open; for `eps: min`, all that have a size to lose.
 
-        def is_worse(met: Tensor, size: Tensor, number: int = number) -> Tensor:
-            if is_random and not number:  # choosing by a lucky draw would bias the score
-                return torch.ones_like(met, dtype=torch.bool)
-            if is_minimal:
-                return (met > SUCCESS_SHARE) & ((shard.met <= SUCCESS_SHARE) | (size < shard.size))
-            return met >= shard.met
+    Returns those on which the attack claimed a success that the model does not bear out.
+    """
+    spec, minimal = observer.spec, is_minimal(observer.spec)
+    is_unbiased = observer.draws > 0 and not shard.attacks  # no lucky draw may choose the images
+    is_open = (shard.met < 1) | is_unbiased | (minimal & (shard.size > 0))
+    which = (shard.is_judged & is_open).nonzero()[:, 0]
+    which = which if among is None else which[torch.isin(which, among)]
+    if not len(which):
+        return which
+    y = shard.y[which].masked_fill(~labelled(spec, shard.y[which]), -1)
+    y = y.flatten() if "task.classification" in spec else y
+    x = shard.x[which]
+    result = adversary.run(x, y.to(x.device), shard.index[which], seed, **parameters)
+    shard.attacks.append(adversary.name)
 
-        _offer(observer, shard, adversary.name, number, which, result, is_worse)
+    def is_worse(met: Tensor, size: Tensor) -> Tensor:
+        if is_unbiased:
+            return torch.ones_like(met, dtype=torch.bool)
+        if minimal:
+            return (met > SUCCESS_SHARE) & ((shard.met <= SUCCESS_SHARE) | (size < shard.size))
+        return met >= shard.met
+
+    taken = _offer(observer, shard, adversary.name, which, result, is_worse)
+    if adversary.plan is None:
+        return which[:0]
+    _credit(shard, adversary, which, taken, result)
+    return which[result.success.cpu() & (shard.met[which] <= SUCCESS_SHARE)]
+
+
+def _credit(shard: Shard, adversary: Adversary, which: Tensor, taken: Tensor, result: Any) -> None:
+    passes = result.passes.cpu()
+    if adversary.lanes:
+        spent = result.after.cpu().relu()
+        for row, lane in zip(which[taken].tolist(), result.lane.cpu()[taken].tolist(), strict=True):
+            shard.winner[row] = adversary.name + f": {adversary.lanes[lane]}" * (lane >= 0)
+    else:  # all images go in step, and each drops out when it falls
+        spent = passes[:, None].minimum(passes).sum(1)
+    shard.after[which[taken]] = (shard.passes.sum() + spent[taken]) / len(shard.x)
+    shard.queries[which] += result.queries.cpu()
+    shard.passes[which] += passes
+    if hasattr(result, "started"):
+        shard.has_start[which] = result.started.cpu()
 
 
 def apply_shared(observer: Observer, shard: Shard, name: str, fitted: Any) -> None:
     """Every image gets the perturbation, even one that it happens to help."""
     everything = torch.arange(len(shard.x), device="cpu")
     result = SimpleNamespace(adversarial=fitted.apply(shard.x), delta=fitted.delta)
-    _offer(observer, shard, name, 0, everything, result, lambda met, size: met >= 0)
+    _offer(observer, shard, name, everything, result, lambda met, size: met >= 0)
 
 
 def _offer(
     observer: Observer,
     shard: Shard,
     name: str,
-    number: int,
     which: Tensor,
     result: Any,
     is_worse: Callable[[Tensor, Tensor], Tensor],
-) -> None:
-    images = getattr(result, "adversarial", result).detach().to(shard.x)
+) -> Tensor:
+    """Verify an attack's images, and say which of them were taken."""
+    images = getattr(result, "adversarial", result)
+    if not isinstance(images, Tensor):
+        raise InadmissibleAttack(f"{name} returned {type(images).__name__}, not images")
+    images = images.detach().to(shard.x)
     size, predicted = shard.size.clone(), shard.attacked.clone()
     spec, x, delta = observer.spec, shard.x[which], delta_of(result, len(which))
     size[which] = verify(spec, name, x, images, delta)
@@ -131,4 +169,7 @@ def _offer(
     shard.adversarial[rows] = images[taken]
     if shard.places is not None and places is not None:
         shard.places[rows] = places[taken]
-    shard.attacked[rows], shard.size[rows], shard.winner[rows] = predicted[rows], size[rows], number
+    shard.attacked[rows], shard.size[rows] = predicted[rows], size[rows]
+    for row in rows.tolist():
+        shard.winner[row] = name
+    return taken

@@ -1,18 +1,52 @@
 """The model under test, read with code that shares nothing with the attacks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from advgen.evaluation.errors import InputError
 
 NO_LABEL = -2  # predicted where the scores are NaN; never a success
 UNSEEN = -3  # a pixel that a warp or a view leaves out; it counts for nothing
 DETECTED = -4  # all of an image on which a detector fires; never a success, and never a mistake
+_OUT_OF_MEMORY = "out of memory", "can't allocate memory", "failed to allocate memory"
+
+
+class Meter:
+    """Counts passes. A tuned copy of a subject counts on the same meter."""
+
+    def __init__(self, on_passes: Callable[[int], None]) -> None:
+        self.passes, self.on_passes = 0, on_passes
+
+    def add(self, passes: int) -> None:
+        self.passes += passes
+        self.on_passes(passes)
+
+    def __deepcopy__(self, memo: Any) -> "Meter":
+        return self
+
+
+class Squashing(TorchFunctionMode):
+    """Remembers the last softmax or sigmoid, so that the logits behind it can be had."""
+
+    last: tuple[Tensor, Tensor] | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if getattr(func, "__name__", "") in ("softmax", "sigmoid") and args:
+            self.last = args[0], result
+        return result
+
+    def logits_behind(self, output: Tensor) -> Tensor | None:
+        if self.last and self.last[1].numel() == output.numel():
+            logits, squashed = (each.reshape(output.shape) for each in self.last)
+            return logits if torch.equal(squashed, output) else None
+        return None
 
 
 class Subject(nn.Module):
@@ -25,10 +59,11 @@ class Subject(nn.Module):
         super().__init__()
         if not callable(model):
             raise InputError(f"the model must be callable, not {type(model).__name__}")
-        self.model, self.on_passes = model, on_passes
+        self.model, self.meter = model, Meter(on_passes)
         self.gives_probabilities = False
+        self.gives_one_probability = False  # that of class 1, from a sigmoid
+        self.shows_logits = False  # to a white-box adversary, whom no last softmax would stop
         self.temperature = 1.0
-        self.passes = 0
         self.batch_size: int | None = None
 
     def placed(self, images: Tensor) -> Tensor:
@@ -36,18 +71,40 @@ class Subject(nn.Module):
         like = next((each for each in tensors if each.is_floating_point()), images)
         return images.to(like.device, like.dtype)
 
+    def output(self, images: Tensor) -> Tensor:
+        """The one tensor that holds the prediction, as the model gives it."""
+        try:
+            output = self.model(self.placed(images))
+        except Exception as error:
+            words = str(error).lower()
+            if isinstance(error, MemoryError) or any(each in words for each in _OUT_OF_MEMORY):
+                shortage = torch.OutOfMemoryError(str(error))  # the one that shrinks a batch
+                shortage.add_note("The model runs out of memory even on one image:")
+                raise shortage from error
+            error.add_note(f"The model raised {type(error).__name__}:")
+            raise
+        self.meter.add(len(images) * (1 + images.requires_grad))
+        return _find_tensor(output, len(images))
+
     def answer(self, images: Tensor) -> Tensor:
         """Float scores (N, classes, ...), or integer labels from a model that gives only those."""
-        output = unwrap(self.model(self.placed(images)), images)
-        passes = len(images) * (1 + images.requires_grad)
-        self.passes += passes
-        self.on_passes(passes)
-        return output
+        scores = unwrap(self.output(images), images)
+        if self.gives_one_probability:
+            return torch.cat([1 - scores[:, 1:], scores[:, 1:]], 1)
+        return scores
+
+    def logits(self, images: Tensor) -> Tensor | None:
+        """What a last softmax or sigmoid was given, if the model ends in one."""
+        with Squashing() as squashing:
+            output = self.output(images)
+        logits = squashing.logits_behind(output)
+        return None if logits is None else unwrap(logits, images)
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.answer(images)
-        if self.gives_probabilities:
-            output = (output + 1e-38).log()
+        output = self.logits(images) if self.shows_logits else None
+        if output is None:
+            output = self.answer(images)
+            output = (output + 1e-38).log() if self.gives_probabilities else output
         return output if self.temperature == 1 else output / self.temperature
 
     def in_batches(self, images: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
@@ -105,8 +162,23 @@ def _find_tensor(output: Any, count: int) -> Tensor:
             raise InputError(f"the model returns {keys}: call its scores `logits` or `out`")
         return _find_tensor(output[keys[0]], count)
     if isinstance(output, list | tuple) and isinstance(first, Tensor) and first.ndim:
+        if len(shapes := _score_shapes(output)) > 1:
+            raise InputError(
+                f"the model returns tensors of the shapes {shapes}, and any might be its scores:"
+                " return those alone, or in a dict as `logits`"
+            )
         return first
     try:
         return torch.as_tensor(output, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"the model returns {type(output).__name__}, not scores") from error
+
+
+def _score_shapes(output: Sequence[Any]) -> list[tuple[int, ...]]:
+    """Those that are as likely to be scores as the first. Features are wider than scores."""
+    shapes = [
+        tuple(each.shape[1:]) for each in output if isinstance(each, Tensor) and each.ndim > 1
+    ]
+    if output[0].ndim != 2 or not output[0].is_floating_point():
+        return shapes[:1]
+    return shapes[:1] + [each for each in shapes[1:] if len(each) == 1 and (1,) < each < shapes[0]]

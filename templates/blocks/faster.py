@@ -1,85 +1,22 @@
 """Cheaper passes: searching on a private, optimised copy of the network.
 
-A tuning is a list of changes joined by `+`. Any of them that alters the scores or the gradients is
-given up, and where the network cannot be copied, the search uses it as it is.
+A tuning is `none`, or changes joined by `+`: folded, channels-last, bfloat16, compiled.
 """
 
 import copy
 import math
 import time
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from advgen.templates.blocks.folding import fold_layers
 from advgen.templates.blocks.outputs import Reader
+from advgen.templates.blocks.rows import Rows
 
-
-class Affine(nn.Module):
-    """What a BatchNorm is in eval mode; its backward pass is one multiplication."""
-
-    def __init__(self, norm: Any) -> None:
-        super().__init__()
-        self.scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
-        self.shift = (norm.bias if norm.affine else 0) - norm.running_mean * self.scale
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return torch.addcmul(self.shift[:, None, None], maps, self.scale[:, None, None]).to(maps)
-
-
-class LeakyByChannel(torch.autograd.Function):
-    """PReLU without the gradient of its slopes, which torch computes even if they are frozen."""
-
-    @staticmethod
-    def forward(context: Any, maps: Tensor, slopes: Tensor) -> Tensor:
-        context.save_for_backward(maps, slopes)
-        return functional.prelu(maps, slopes.to(maps))
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        maps, slopes = context.saved_tensors
-        rectified = torch.ops.aten.threshold_backward(gradient, maps, 0)
-        return rectified.lerp_(gradient, slopes.to(maps).view(-1, *[1] * (maps.ndim - 2))), None
-
-
-class FrozenPReLU(nn.Module):
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.slopes = layer.weight
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return LeakyByChannel.apply(maps, self.slopes)
-
-
-def fold_layers(network: nn.Module, images: Tensor) -> None:
-    """Fold each BatchNorm into the convolution whose output it takes; simplify the others."""
-    calls: Counter[nn.Module] = Counter()
-    feeding: dict[nn.Module, Any] = {}
-    latest: list[Any] = [None, None]
-
-    def note(layer: nn.Module, inputs: Any, output: Any) -> None:
-        calls[layer] += 1
-        if type(layer) is nn.Conv2d:
-            latest[:] = layer, output
-        elif type(layer) is nn.BatchNorm2d and inputs[0] is latest[1]:
-            feeding[layer] = latest[0]
-
-    with nn.modules.module.register_module_forward_hook(note):
-        network(images.clone())
-    for parent in list(network.modules()):
-        for name, layer in list(parent.named_children()):
-            if type(layer) is nn.PReLU:
-                setattr(parent, name, FrozenPReLU(layer))
-            elif type(layer) is nn.BatchNorm2d and layer.track_running_stats:
-                affine, conv = Affine(layer), feeding.get(layer)
-                is_foldable = conv is not None and calls[conv] == calls[layer] == 1
-                setattr(parent, name, nn.Identity() if is_foldable else affine)
-                if conv is not None and is_foldable:
-                    bias = affine.shift + (0 if conv.bias is None else conv.bias * affine.scale)
-                    conv.weight = nn.Parameter(conv.weight * affine.scale.view(-1, 1, 1, 1), False)
-                    conv.bias = nn.Parameter(bias, False)
+CHANGES = ("folded", "channels-last", "bfloat16", "compiled")
 
 
 class Tuned(nn.Module):
@@ -88,23 +25,28 @@ class Tuned(nn.Module):
     def __init__(self, network: Any, images: Tensor, tuning: str) -> None:
         super().__init__()
         self.changes = tuning.split("+")
+        if not set(self.changes) <= set(CHANGES):
+            raise ValueError(f"a tuning is auto, none, or some of {'+'.join(CHANGES)}")
         self.network = copy.deepcopy(network).requires_grad_(False)
         if "folded" in self.changes:
             fold_layers(self.network, images[:1])
-        self.layout = (
-            torch.channels_last if "channels-last" in self.changes else torch.preserve_format
-        )
-        self.network.to(memory_format=self.layout)
+        is_last = "channels-last" in self.changes
+        self.layout = torch.channels_last if is_last else torch.preserve_format
+        for layer in self.network.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data = layer.weight.data.to(memory_format=self.layout)
+            if "bfloat16" in self.changes and type(layer) in (nn.Conv2d, nn.Linear):
+                layer.bfloat16()  # or autocast would convert the weights at every pass
         if "compiled" in self.changes:
-            self.network.compile()
+            self.network.compile(dynamic=True)
 
     def forward(self, images: Tensor) -> Any:
         with torch.autocast(images.device.type, torch.bfloat16, "bfloat16" in self.changes):
             return self.network(images.to(memory_format=self.layout))
 
 
-def trial_pass(reader: Reader, network: Any, images: Tensor) -> tuple[Tensor, Tensor, float]:
-    """Scores, a gradient, and the seconds that the faster of two such passes took."""
+def trial_pass(reader: Reader, network: Any, images: Tensor) -> Rows:
+    """`scores`, a `gradient`, and the `seconds` that the faster of two such passes took."""
     seconds = math.inf
     for _ in range(2):
         started = time.perf_counter()
@@ -114,7 +56,15 @@ def trial_pass(reader: Reader, network: Any, images: Tensor) -> tuple[Tensor, Te
             (gradient,) = torch.autograd.grad((scores[:, 0] - scores.mean(1)).sum(), point)
         gradient = gradient.cpu()  # which waits for the device
         seconds = min(seconds, time.perf_counter() - started)
-    return scores.detach(), gradient.flatten(), seconds
+    return Rows(scores=scores.detach(), gradient=gradient.flatten(1), seconds=seconds)
+
+
+def is_faithful(tuned: Rows, plain: Rows, is_rough: bool) -> bool:
+    error = (tuned.scores - plain.scores).abs().max() / (plain.scores.max() - plain.scores.min())
+    alignment = functional.cosine_similarity(tuned.gradient, plain.gradient, 1, 1e-30).mean()
+    return bool(
+        error <= 0.05 and alignment >= 0.85 if is_rough else error <= 1e-4 and alignment >= 0.999
+    )
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -123,34 +73,41 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def choose_tuning(reader: Reader, network: Any, images: Tensor, exact: bool = False) -> str:
-    """The changes that keep scores and gradients, and do not cost time. `exact` keeps float32.
+def choose_tuning(
+    reader: Reader, network: Any, images: Tensor, may_round: bool, gradients: float = 0
+) -> str:
+    """The changes that keep scores and gradients, for a search of about so many gradients.
 
-    Timings are noisy, so they only overrule what is usually true by a wide margin: a run is then
-    the same from one time to the next.
+    Timings are noisy, so they only veto a clear loss: the choice then rarely differs between runs.
     """
     if not isinstance(network, nn.Module):
         return "none"
-    scores, gradient, seconds = trial_pass(reader, network, images)
-    has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
-    # A change, the error that it may cause, and the share of the time that it may take.
-    candidates = [("folded", 1e-4, 2.0), ("channels-last", 1e-4, 1.4)] * has_convolutions
-    candidates += [("bfloat16", 0.03, 0.8)] * (not exact and has_fast_bfloat16(images.device))
-    chosen: list[str] = []
-    for change, tolerance, share in candidates:
+    # Small networks gain less from a new layout or precision than converting to it costs.
+    is_large = images[0, 0].numel() * sum(each.numel() for each in network.parameters()) > 1e9
+    foldable = any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
+    changes = ["folded"] * foldable + ["channels-last"] * (convolves and is_large)
+    changes += ["bfloat16"] * (may_round and is_large and has_fast_bfloat16(images.device))
+    if not changes:
+        return "none"
+    sample = images[: 1 + 2**13 // images[0, 0].numel()]
+    plain = trial_pass(reader, network, sample)
+
+    def seconds_with(changes: list[str]) -> float:
         try:
-            tuned = Tuned(network, images, "+".join([*chosen, change]))
-            new_scores, new_gradient, new_seconds = trial_pass(reader, tuned, images)
-        except Exception:  # a network may resist copying or a new layout in any way
-            continue
-        error = (new_scores - scores).abs().max() / (scores.max() - scores.min())
-        alignment = functional.cosine_similarity(new_gradient, gradient, 0, 1e-30)
-        if (
-            error <= tolerance
-            and alignment >= 1 - max(tolerance, 1e-3)
-            and new_seconds <= share * seconds
-        ):
-            chosen, seconds = [*chosen, change], new_seconds
+            tuned = trial_pass(reader, Tuned(network, sample, "+".join(changes)), sample)
+        except Exception:  # a network may resist copying, a new layout or compiling in any way
+            return math.inf
+        return tuned.seconds if is_faithful(tuned, plain, "bfloat16" in changes) else math.inf
+
+    chosen: list[str] = []
+    seconds = plain.seconds
+    for change in changes:
+        if (taken := seconds_with([*chosen, change])) < 2 * seconds + 0.02:
+            chosen, seconds = [*chosen, change], taken
+    is_long = gradients * seconds / len(sample) > 1800  # compiling takes minutes
+    if is_long and seconds_with([*chosen, "compiled"]) < 0.8 * seconds:
+        chosen.append("compiled")
     return "+".join(chosen) or "none"
 
 
@@ -160,12 +117,14 @@ class Accelerated:
     def __init__(self, *, reader: Reader, tuning: str = "auto") -> None:
         self.reader, self.tuning = reader, tuning
         self.tuned: Any = None
+        self.error: float | None = None
 
     def __call__(self, network: Any, images: Tensor) -> Tensor:
         if self.tuned is None:
             with torch.no_grad():
                 if self.tuning == "auto":
-                    self.tuning = choose_tuning(self.reader, network, images[:8])
+                    is_label = self.reader(network, images[:1].clone())[0, 0].numel() == 1
+                    self.tuning = choose_tuning(self.reader, network, images, is_label)
                 is_plain = self.tuning == "none"
                 self.tuned = network if is_plain else Tuned(network, images, self.tuning)
         if "bfloat16" not in self.tuning:
@@ -173,11 +132,12 @@ class Accelerated:
         scores = self.reader(self.tuned, images.clone())
         if scores[0, 0].numel() > 1:  # a label map always has close pixels, and one matters little
             return scores
-        rough = scores.detach().flatten(1)
-        best = rough.topk(2).values
-        close = (best[:, 0] - best[:, 1] < 0.06 * (best[:, 0] - rough.amin(1))).nonzero()[:, 0]
+        if self.error is None:
+            with torch.no_grad():
+                exact = self.reader(network, images[:4].clone())
+                self.error = float((exact - scores[:4]).abs().max())
+        best = scores.detach().flatten(1).topk(2).values
+        close = (best[:, 0] - best[:, 1] <= 3 * self.error).nonzero()[:, 0]
         if not len(close):
             return scores
-        with torch.no_grad():
-            correction = self.reader(network, images[close]) - scores[close]
-        return scores.index_add(0, close, correction)
+        return scores.index_copy(0, close, self.reader(network, images[close]))

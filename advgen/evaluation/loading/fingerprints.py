@@ -59,6 +59,13 @@ def _model_parts(thing: Any, depth: int) -> Iterator[Any]:
             yield from _model_parts(each, depth - 1)
 
 
+def modules_in(thing: Any, depth: int = SEARCH_DEPTH) -> list[nn.Module]:
+    """The module itself, or those that a plain callable holds."""
+    if isinstance(thing, nn.Module):
+        return [thing]
+    return [found for each in _held_by(thing) if depth for found in modules_in(each, depth - 1)]
+
+
 def _held_by(thing: Any) -> Iterable[Any]:
     if isinstance(thing, functools.partial):
         return thing.func, *thing.args, *thing.keywords.values()

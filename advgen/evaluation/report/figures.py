@@ -1,0 +1,39 @@
+"""What each figure of a result is called, and how it is shown."""
+
+from collections.abc import Mapping
+from typing import Any
+
+SHARE, NUMBER = "{:.1%}", "{:.4g}"
+FIGURES = {
+    "clean_accuracy": ("clean accuracy", SHARE),
+    "robust_accuracy": ("accuracy under attack", SHARE),
+    "clean_miou": ("clean mIoU", SHARE),
+    "robust_miou": ("mIoU under attack", SHARE),
+    "success_rate": ("images where the attack met its goal", SHARE),
+    "views_met": ("simulated views in which it did", SHARE),
+    "false_alarm": ("clean images on which a detector fires", SHARE),
+    "detected": ("attacked images on which one fires", SHARE),
+    "median_distance": ("median distance", NUMBER),
+    "target_agreement": ("agreement with the target", SHARE),
+    "hidden": ("share of the removed classes hidden", SHARE),
+    "edited": ("share of the edit achieved", SHARE),
+    "kept": ("share of the rest kept", SHARE),
+    "area_ratio": ("area of the classes, after / before", NUMBER),
+    "moved_down": ("pixels moved down", NUMBER),
+    "moved_right": ("pixels moved right", NUMBER),
+    "boundary_ratio": ("length of boundaries, after / before", NUMBER),
+}
+
+
+def figure_rows(*sides: Mapping[str, Any]) -> list[list[str]]:
+    """Each figure's name, and its value on each side, with its interval if there is one."""
+    return [
+        [label, *(_shown(name, form, side) for side in sides)]
+        for name, (label, form) in FIGURES.items()
+        if any(name in side for side in sides)
+    ]
+
+
+def _shown(name: str, form: str, side: Mapping[str, Any]) -> str:
+    interval = " to ".join(map(form.format, side.get("intervals", {}).get(name, ())))
+    return (form.format(side[name]) + f" ({interval})" * bool(interval)) if name in side else ""

@@ -1,0 +1,33 @@
+"""One shared perturbation, fitted by all the processes of torch.distributed together."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from advgen.templates.blocks.rows import Rows
+from advgen.templates.blocks.shared import SharedProblem
+
+
+@dataclass(kw_only=True)
+class SpreadProblem(SharedProblem):
+    """All processes draw the same minibatch, measure a part of it each, and add up their sums."""
+
+    def sum_outcome(self, row: Rows, images: Rows, judge: Any) -> dict[str, Tensor]:
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        is_idle = rank >= len(images.index)  # it measures one all the same, for the shapes
+        counters = self.model.queries, self.model.passes
+        before = [each.clone() for each in counters]
+        # Random views are drawn aside, or the processes would come to draw different minibatches.
+        with torch.random.fork_rng(range(torch.accelerator.device_count())):
+            torch.manual_seed(
+                int(torch.randint(2**40, (), device="cpu")) + rank + int(before[1].sum())
+            )
+            sums = super().sum_outcome(row, images[:1] if is_idle else images[rank::size], judge)
+        added = [now - then for now, then in zip(counters, before, strict=True)]
+        for each in *sums.values(), *added:
+            distributed.all_reduce(each.zero_() if is_idle else each)
+        for counter, then, more in zip(counters, before, added, strict=True):
+            counter.copy_(then + more)
+        return sums
