@@ -6,7 +6,7 @@ spares a query the parsing of every block's Turtle and Python.
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from advgen.synthesizer.pins import Pin, read_pins
 from advgen.synthesizer.plan import NoPlan, settable
 from advgen.synthesizer.presets import presets
 from advgen.synthesizer.resolver import Resolver
-from advgen.synthesizer.situation import Situation, situation_of
+from advgen.synthesizer.situation import situation_of
 
 COMPOSED = "composed"
 _RELATIONS = ("requires", "excludes", "provides")
@@ -91,48 +91,14 @@ class _Outline(Library):
         return Pin(self.blocks[name], {}, inner)
 
 
-class _Lender(Resolver):
-    """Finds what a role can reach without networkx's filtered views, which are slow."""
-
-    def __init__(self, library: Library, situation: Situation) -> None:
-        super().__init__(library, situation, {})
-        self._within_reach = cache(self._reach)
-
-    def _reach(self, role: str) -> set[str]:
-        roles, blocks = [role], []
-        for each in roles:  # which grows as slots are met
-            blocks += self._viable[each]
-            roles += {slot.role for block in self._viable[each] for slot in block.slots} - {*roles}
-        return set().union(*(block.provides for block in blocks))
-
-
-class _Borrower(Resolver):
-    """What is pruned, and what a role can reach, depend on the situation but not on the pins."""
-
-    def __init__(self, lender: Resolver, pins: dict[str, Pin]) -> None:
-        self._lender = lender
-        super().__init__(lender.library, lender.situation, pins)
-        self._within_reach = lender._within_reach
-
-    def _prune(self) -> None:
-        self.pruned = self._lender.pruned
-
-
 @cache
 def _outline() -> _Outline:
     return _Outline(OUTLINE.get())
 
 
-@lru_cache(maxsize=256)
-def _unpinned(*capabilities: frozenset[str]) -> Resolver:
-    given, demands, forbidden = capabilities
-    return _Lender(_outline(), Situation(given, demands, forbidden, {}, {}))
-
-
 def _resolve(spec: Spec, name: str) -> None:
     situation = situation_of(spec)
-    lender = _unpinned(situation.given, situation.demands, situation.forbidden)
-    resolver = _Borrower(lender, _outline().pins.get(name, {}))
+    resolver = Resolver(_outline(), situation, _outline().pins.get(name, {}))
     roots = next(resolver.solutions(), None)
     if roots is None:
         raise NoPlan(resolver.obstacle())
