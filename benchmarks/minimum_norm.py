@@ -78,12 +78,12 @@ def contenders(norm: str) -> Iterator[tuple[str, Attack]]:
         yield "adv-lib pdpgd", in_norm("pdpgd", num_steps=STEPS)
     if norm != "l0":
         yield "adv-lib fab", in_norm("fab", n_iter=PASSES // 12)
-        yield "torchattacks fab", torchattacks("FAB", norm=prefix, eps=1e3, steps=PASSES // 12)
     if norm in ("l1", "l2"):
         first_step = 0.5 if norm == "l1" else 0.1
         alma = adv_lib("alma", distance=norm, num_steps=STEPS, init_lr_distance=first_step)
         yield "adv-lib alma", alma
-    if norm in ("l2", "linf"):
+    if norm in ("l2", "linf"):  # under L1, torchattacks' FAB raises an error
+        yield "torchattacks fab", torchattacks("FAB", norm=prefix, eps=1e3, steps=PASSES // 12)
         yield "adv-lib deepfool", in_norm("df")
         yield "foolbox deepfool", foolbox(f"{prefix}DeepFoolAttack")
     if norm == "l0":
@@ -114,13 +114,18 @@ def measure(attack: Attack, name: str, norm: str, count: int) -> dict[str, Any]:
     right = (model(x).argmax(1) == y).nonzero()[:count, 0]
     x, y, counted = x[right], y[right], Counted(model)
     torch.manual_seed(0)
-    adversarial = attack(counted, x.clone(), y).detach()
+    try:
+        adversarial = attack(counted, x.clone(), y).detach()
+    except IndexError:  # Foolbox's L0 FMN, once its radius is the whole image
+        return {}
     fooled = torch.cat([model(image[None]).argmax(1) for image in adversarial]) != y
     sizes = torch.linalg.vector_norm((adversarial - x).flatten(1), ORDERS[norm], dim=1)
     return {"sizes": sizes.where(fooled, math.inf).tolist(), "passes": counted.passes / len(x)}
 
 
 def summary(result: dict[str, Any]) -> str:
+    if not result:
+        return "raises IndexError"
     sizes = torch.tensor(result["sizes"])
     middle = sizes.sort().values[[(len(sizes) - 1) // 2, len(sizes) // 2]].mean()
     failed = f", {sizes.isinf().sum()} failed" if sizes.isinf().any() else ""

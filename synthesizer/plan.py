@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from advgen.ontology.spelling import Vocabulary
 from advgen.ontology.taxonomy import dimensions
 from advgen.synthesizer.filling import fill, filled_in, with_class_indices, without_names
 from advgen.synthesizer.library import Extensions, Library, load_library
-from advgen.synthesizer.pins import checked_value, overlay, read_pins
+from advgen.synthesizer.pins import Pin, checked_value, overlay, read_pins
 from advgen.synthesizer.presets import Preset, preset_names, presets
 from advgen.synthesizer.resolver import Choice, Resolver
 from advgen.synthesizer.signatures import INPUTS, REQUIRED, Parameter
@@ -93,19 +94,19 @@ def plans(source: Source | Spec, extensions: Extensions = ()) -> Iterator[Plan]:
     """The plans that fit, best first. Raises NoPlan, with the reason, if there is none."""
     stated, library = with_class_indices(read_spec(source, extensions)), load_library(extensions)
     candidates: list[Preset | None] = [None]
-    if stated.attack:
-        candidates = [presets()[preset_names()[stated.attack]]]
+    named = presets()[preset_names()[stated.attack]] if stated.attack else None
+    spec = fill(stated, named.defaults() if named else Spec())
+    situation, stated_pins = situation_of(spec), read_pins(stated.blocks, library)
+    if named:
+        candidates = [named]
     elif not stated.blocks:
-        given = situation_of(fill(stated, Spec())).given
+        given = situation.given
         defaults = [each for each in presets().values() if each.default and given >= {*each.needs}]
         candidates = [*sorted(defaults, key=lambda preset: preset.default or 0), None]
     any_found = False
     for preset in candidates:
-        spec = fill(stated, preset.defaults() if preset and stated.attack else Spec())
-        pins = overlay(
-            read_pins(preset.blocks if preset else {}, library), read_pins(stated.blocks, library)
-        )
-        resolver = Resolver(library, situation_of(spec), pins)
+        pins = overlay(_pins_of(preset.name, library) if preset else {}, stated_pins)
+        resolver = Resolver(library, situation, pins)
         for optimizer, scope in resolver.solutions():
             any_found = True
             yield _finish(Plan(stated, spec, preset, optimizer, scope, resolver), library)
@@ -114,6 +115,11 @@ def plans(source: Source | Spec, extensions: Extensions = ()) -> Iterator[Plan]:
     if not any_found:
         subject = f"{preset.name} does not fit" if preset else "no composition of blocks fits"
         raise NoPlan(f"{subject} this spec: {resolver.obstacle()}")
+
+
+@lru_cache(maxsize=256)
+def _pins_of(preset: str, library: Library) -> dict[str, Pin]:
+    return read_pins(presets()[preset].blocks, library)
 
 
 def best_plan(source: Source | Spec, extensions: Extensions = ()) -> Plan:

@@ -9,7 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -67,47 +67,65 @@ class _Step(NamedTuple):
     state: _State
 
 
+def _say(library: Library, capabilities: frozenset[str] | set[str]) -> str:
+    return " and ".join(library.labels[name] for name in sorted(capabilities))
+
+
+@lru_cache(maxsize=8)
+class _Survey:
+    """The blocks that a situation leaves, whatever is pinned. All presets tried share one."""
+
+    def __init__(
+        self,
+        library: Library,
+        given: frozenset[str],
+        demands: frozenset[str],
+        forbidden: frozenset[str],
+    ) -> None:
+        self.pruned: dict[str, str] = {}
+        say, stated = partial(_say, library), given | demands
+        left, count = [*library.blocks.values()], -1
+        while count < len(self.pruned):  # dropping one block may strand another
+            count = len(self.pruned)
+            possible = given.union(*(block.provides for block in left))
+            fillable = {block.role for block in left if not block.wraps}
+            for block in left:
+                if missing := block.requires - possible:
+                    self.pruned[block.name] = f"needs {say(missing)}"
+                elif clash := block.excludes & stated:
+                    self.pruned[block.name] = f"does not work with {say(clash)}"
+                elif clash := block.provides & forbidden:
+                    self.pruned[block.name] = f"is {say(clash)}, which the spec does not list"
+                elif empty := [slot.role for slot in block.slots if slot.role not in fillable]:
+                    self.pruned[block.name] = f"has no {empty[0]} that fits"
+            left = [block for block in left if block.name not in self.pruned]
+        self.viable: dict[str, list[Block]] = {role: [] for role in library.roles}
+        for block in left:
+            self.viable[block.role].append(block)
+        dropped = {("block", name) for name in self.pruned}
+
+        def onward(node: tuple[str, str]) -> Iterator[tuple[str, str]]:
+            return (each for each in library.graph.successors(node) if each not in dropped)
+
+        @cache
+        def within_reach(role: str) -> set[str]:
+            edges = nx.generic_bfs_edges(library.graph, ("role", role), onward)
+            return {name for _, (kind, name) in edges if kind == "capability"}
+
+        self.within_reach = within_reach
+
+
 class Resolver:
     def __init__(self, library: Library, situation: Situation, pins: dict[str, Pin]) -> None:
         self.library, self.situation, self.pins = library, situation, pins
-        self.pruned: dict[str, str] = {}
+        survey = _Survey(library, situation.given, situation.demands, situation.forbidden)
+        self.pruned, self._viable = survey.pruned, survey.viable
+        self._within_reach, self._say = survey.within_reach, partial(_say, library)
         self._dead_ends: list[tuple[int, str]] = []
-        self._prune()
         self._pinned = [inner.block for outer in pins.values() for inner in outer.walk()]
         # A wrapper may be called for by a pinned block whose slot comes later.
         self._foreseen = frozenset().union(*(block.requires for block in self._pinned))
         self._foreseen -= frozenset().union(*(block.provides for block in self._pinned))
-        self._viable = {
-            role: [block for block in library.of_role(role) if block.name not in self.pruned]
-            for role in library.roles
-        }
-        graph = nx.restricted_view(library.graph, [("block", name) for name in self.pruned], [])
-        self._within_reach = cache(
-            lambda role: {
-                n for kind, n in nx.descendants(graph, ("role", role)) if kind == "capability"
-            }
-        )
-
-    def _say(self, capabilities: frozenset[str] | set[str]) -> str:
-        return " and ".join(self.library.labels[name] for name in sorted(capabilities))
-
-    def _prune(self) -> None:
-        """Drop the blocks that no plan for this situation can hold, until none is left to drop."""
-        situation, count = self.situation, -1
-        while count < len(self.pruned):
-            count = len(self.pruned)
-            left = [block for name, block in self.library.blocks.items() if name not in self.pruned]
-            possible = situation.given.union(*(block.provides for block in left))
-            fillable = {block.role for block in left if not block.wraps}
-            for block in left:
-                if missing := block.requires - possible:
-                    self.pruned[block.name] = f"needs {self._say(missing)}"
-                elif clash := block.excludes & (situation.given | situation.demands):
-                    self.pruned[block.name] = f"does not work with {self._say(clash)}"
-                elif clash := block.provides & situation.forbidden:
-                    self.pruned[block.name] = f"is {self._say(clash)}, which the spec does not list"
-                elif empty := [slot.role for slot in block.slots if slot.role not in fillable]:
-                    self.pruned[block.name] = f"has no {empty[0]} that fits"
 
     def solutions(self) -> Iterator[list[Choice]]:
         """Whole plans, best first, each as its optimiser and its scope."""

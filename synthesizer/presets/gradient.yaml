@@ -38,7 +38,7 @@ apgd:
   cites:
     - "Croce and Hein 2020, Reliable evaluation of adversarial robustness with an ensemble of diverse parameter-free attacks, arXiv:2003.01690"
   differs: Under L1 it steps towards the best corner of the ball and the box.
-  default: 20
+  default: 35
   blocks:
     optimizer: auto-descend
     start: random-start

@@ -42,7 +42,9 @@ deepfool:
   title: DeepFool
   cites:
     - "Moosavi-Dezfooli et al. 2015, DeepFool: a simple and accurate method to fool deep neural networks, arXiv:1511.04599"
-  differs: Each step respects the box and overshoots by itself. It also takes a target.
+  differs: >-
+    Each step respects the box, and after the first takes the gradients of two rival classes, not
+    of all. It ends with a search back along the ray. It also takes a target.
   spec: *smallest-l2
   blocks:
     optimizer: deepfool
@@ -74,7 +76,9 @@ fab:
   title: Fast adaptive boundary attack
   cites:
     - "Croce and Hein 2019, Minimally distorted Adversarial Examples with a Fast Adaptive Boundary Attack, arXiv:1907.02044"
-  differs: The overshoot and the backward step fade out, in place of a final search. No restarts.
+  differs: >-
+    After the first step it takes the gradients of two rival classes, not of all. The backward step
+    fades out, in place of a final search.
   spec: *smallest-l2
   blocks:
     optimizer: adaptive-boundary
