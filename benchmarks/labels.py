@@ -126,7 +126,9 @@ def art(trial: Trial, name: str, helped: bool, **settings: Any) -> Tensor:
 def contestants(norm: str, targeted: bool) -> dict[str, Callable[[Trial], Tensor]]:
     presets = {"l2": ["cgba", "hopskipjump", "boundary"], "linf": ["rays", "hopskipjump"]}
     runs = {name: partial(ours, name=name) for name in presets.get(norm, ["sparse-walk"])}
-    peers: list[tuple[str, Any, str, dict[str, Any]]] = [("Foolbox", foolbox, "PointwiseAttack", {})]
+    peers: list[tuple[str, Any, str, dict[str, Any]]] = [
+        ("Foolbox", foolbox, "PointwiseAttack", {})
+    ]
     if norm != "l0":
         peers = [
             ("Foolbox", foolbox, "HopSkipJumpAttack", {"constraint": norm}),

@@ -35,6 +35,7 @@ class Trial:
         correct = self.model(x).argmax(1) == y
         self.x, self.y = x[correct], y[correct]
         self.target = (self.y + 1) % 10 if targeted else None
+        self.results: list[Any] = []
 
     def score(self, attack: Attack) -> str:
         """The images that are broken within the ball, and the mean queries."""
@@ -69,6 +70,8 @@ class Trial:
         def attack(model: nn.Module) -> Tensor:
             result = advgen.load(spec).attack(model, self.x, self.y, **inputs)
             assert result.queries.sum() == model.forwards
+            assert result.queries.max() <= queries
+            self.results.append(result)
             return result.adversarial
 
         return self.score(attack)
@@ -91,7 +94,15 @@ class Trial:
 
     def genattack(self, model: nn.Module) -> Tensor:
         foolbox = peer("foolbox")
-        attack = foolbox.attacks.GenAttack(steps=QUERIES // 6, population=6, reduced_dims=(16, 16))
+        attack = foolbox.attacks.GenAttack(
+            steps=QUERIES // 6,
+            population=6,
+            # Its default mutations are too small to get anywhere in so few steps.
+            mutation_probability=0.3,
+            mutation_range=1,
+            sampling_temperature=0.05,
+            reduced_dims=(8, 8),
+        )
         victim = foolbox.PyTorchModel(model, (0, 1), "cpu")
         goal = foolbox.criteria.TargetedMisclassification(self.target)
         return attack(victim, self.x, goal, epsilons=self.eps)[1]
@@ -148,9 +159,12 @@ def default() -> None:
             trial = Trial(network, 100, *ball)
             row = [network, label, len(trial.x), trial.score(trial.square), trial.ours("square")]
             row += [trial.ours(None), trial.ours(None, QUERIES // 2)]
-            rows.append([*row, trial.ours(None, QUERIES // 2, str(surrogate))])
+            row += [trial.ours(None, QUERIES // 2, str(surrogate))]
+            both = trial.results[-2].success & trial.results[-1].success
+            alone, helped = (each.queries[both].float().mean() for each in trial.results[-2:])
+            rows.append([*row, f"{helped / alone:.2f}"])
     headers = ["Network", "Ball", "Images", "pyautoattack's Square", "square", "default"]
-    print_table([*headers, "default, 250", "with surrogate, 250"], rows)
+    print_table([*headers, "default, 250", "with surrogate, 250", "Ratio"], rows)
 
 
 def presets() -> None:
@@ -171,7 +185,7 @@ def presets() -> None:
         ("square", "linf", 16 / 255, True, {"pyautoattack": Trial.square}),
         ("linear-probe", "linf", 16 / 255, True, {}),
     ]:
-        trial = Trial(NETWORKS[1], 50, norm, eps, targeted)
+        trial = Trial(NETWORKS[1], 100, norm, eps, targeted)
         theirs = [f"{who}: {trial.score(partial(run, trial))}" for who, run in peers.items()]
         ball = f"{norm.capitalize()} {eps:.3g}" + ", targeted" * targeted
         rows.append([name, ball, len(trial.x), trial.ours(name), ", ".join(theirs)])

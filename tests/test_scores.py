@@ -200,10 +200,15 @@ def test_a_misleading_surrogate_does_not_stop_the_default():
     assert result.robust_accuracy == robust(model, x, y, "linf", EPS["linf"]).float().mean()
 
 
-@pytest.mark.parametrize("measure", ["ssim", "flow", "rotation-translation", "colour"])
-def test_random_search_improves_on_its_start_in_any_space(measure):
+@pytest.mark.parametrize(
+    ("measure", "eps"),
+    # At the default 30 degrees the first two draws break every image, which leaves nothing to gain.
+    [("ssim", 0.01), ("flow", 0.3), ("rotation-translation", 2), ("colour", 0.06)],
+)
+def test_random_search_improves_on_its_start_in_any_space(measure, eps):
     model, x, y = linear(count=24)
-    spec = {"attack": "random-search", "imperceptibility": {"attention": {"measure": measure}}}
+    bound = {"attention": {"measure": measure, "eps": eps}}
+    spec = {"attack": "random-search", "imperceptibility": bound}
     start, searched = (run(spec, model, x, y, steps=steps).success.sum() for steps in (1, 100))
     assert searched > start
 

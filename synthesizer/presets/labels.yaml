@@ -6,7 +6,7 @@ rays:
     Its blocks are squares, it starts from noise or another image, and it shortens a ray in growing
     cuts instead of by bisection.
   default: 61
-  needs: [classification, individual, untargeted, lp]
+  needs: [classification, individual, lp]
   spec: &linf {model-knowledge: label-only, imperceptibility: {lp: {norm: linf, eps: min}}}
   blocks: {optimizer: ray-search}
 

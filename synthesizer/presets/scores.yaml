@@ -95,30 +95,31 @@ p-rgf:
   needs: [scores, prior]
   spec: *prior
   blocks:
-    optimizer: &descent {descend: {steps: 100, step: 0.5, anneal: 0.8}}
-    estimator: [&momentum {momentum: {decay: 0.95}}, guided-differences]
+    optimizer: {descend: {steps: 100, step: 0.5, anneal: 0.8}}
+    estimator: [{momentum: {decay: 0.95}}, guided-differences]
 
 nes:
   title: Natural evolution strategies
   cites:
     - "Ilyas et al. 2018, Black-box Adversarial Attacks with Limited Queries and Information, arXiv:1804.08598"
-  differs: The step shrinks with the budget instead of on a plateau.
+  differs: Each step crosses the whole ball, along a long memory of estimates of a margin's gradient.
   default: 55
   needs: [scores]
   spec: *scores
   blocks:
-    optimizer: *descent
-    estimator: [*momentum, gaussian-differences]
+    optimizer: {descend: {steps: 100, step: 2}}
+    estimator: [{momentum: {decay: 0.98}}, {gaussian-differences: {pairs: 24}}]
+    loss: soft-margin
 
 spsa:
   title: Simultaneous perturbation stochastic approximation
   cites:
     - "Uesato et al. 2018, Adversarial Risk and the Dangers of Evaluating Against Weak Attacks, arXiv:1802.05666"
-  differs: Fewer probes for each step, and an annealed learning rate.
+  differs: Fewer probes for each step, and a higher learning rate.
   spec: *scores
   blocks:
-    optimizer: {adam: {steps: 100, rate: 0.02, anneal: 0.5}}
-    estimator: sign-differences
+    optimizer: {adam: {steps: 50, rate: 0.08}}
+    estimator: {sign-differences: {pairs: 49, probe: 0.01}}
     loss: margin
 
 zoo:

@@ -15,6 +15,7 @@ from advgen.templates.blocks.decisions import (
     move_if_met,
     sideways,
 )
+from advgen.templates.blocks.distances import unit
 from advgen.templates.blocks.problem import Problem
 from advgen.templates.blocks.rows import Rows, choose
 
@@ -25,6 +26,25 @@ def walk_from(
     """A first success, for at most a tenth of a long search; then an endless walk, cut short."""
     tries = max(steps // 10, min(steps // 2, 30), 1)
     return itertools.islice(itertools.chain(origin(problem, rows, tries), walk), steps + 1)
+
+
+def with_radius(rows: Rows, radius: Tensor) -> Rows:
+    return Rows(**vars(rows) | {"radius": radius})
+
+
+def size_of(problem: Problem, rows: Rows) -> Tensor:
+    return problem.distance.size(rows.delta, rows).view(-1, 1, 1, 1)
+
+
+def back_to_boundary(problem: Problem, rows: Rows, least: Tensor) -> Iterator[None]:
+    """Bisect on the radius, from `least` up, of the ball onto which `rows.delta` is projected."""
+    rows.pivot, rows.inner, rows.outer = rows.delta, least, size_of(problem, rows)
+    for _ in range(7):
+        middle = (rows.inner + rows.outer) / 2
+        trial = problem.distance.project(rows.pivot, with_radius(rows, middle))
+        hit = move_if_met(problem, rows, trial)
+        rows.inner, rows.outer = rows.inner.where(hit, middle), middle.where(hit, rows.outer)
+        yield
 
 
 def on_semicircle(delta: Tensor, side: Tensor, angle: Tensor) -> Tensor:
@@ -38,6 +58,7 @@ def boundary_walk(
     """Random steps, sideways and inwards, whose size keeps about a quarter of them successful."""
 
     def walk() -> Iterator[None]:
+        yield from back_to_boundary(problem, rows, 0.5 * size_of(problem, rows))
         rows.angle = torch.full_like(rows.radius, 0.1)
         rows.side, rows.retry = torch.zeros_like(rows.delta), rows.angle < 0
         for asked in itertools.count():
@@ -67,6 +88,8 @@ def semicircle_walk(
     """
 
     def walk() -> Iterator[None]:
+        # From deep inside a narrow region, a semicircle would leave it before getting much nearer.
+        yield from back_to_boundary(problem, rows, 0.5 * size_of(problem, rows))
         rows.angle, asked = torch.full_like(rows.radius, 0.5), 0
         for count in itertools.count(1):
             probes = math.ceil(draws * count**0.25)
@@ -81,25 +104,6 @@ def semicircle_walk(
             asked += probes + 5
 
     return walk_from(problem, rows, origin, walk(), steps)
-
-
-def with_radius(rows: Rows, radius: Tensor) -> Rows:
-    return Rows(**vars(rows) | {"radius": radius})
-
-
-def size_of(problem: Problem, rows: Rows) -> Tensor:
-    return problem.distance.size(rows.delta, rows).view(-1, 1, 1, 1)
-
-
-def back_to_boundary(problem: Problem, rows: Rows, least: Tensor) -> Iterator[None]:
-    """Bisect on the radius, from `least` up, of the ball onto which `rows.delta` is projected."""
-    rows.pivot, rows.inner, rows.outer = rows.delta, least, size_of(problem, rows)
-    for _ in range(7):
-        middle = (rows.inner + rows.outer) / 2
-        trial = problem.distance.project(rows.pivot, with_radius(rows, middle))
-        hit = move_if_met(problem, rows, trial)
-        rows.inner, rows.outer = rows.inner.where(hit, middle), middle.where(hit, rows.outer)
-        yield
 
 
 def hop_skip_jump(
@@ -121,7 +125,10 @@ def hop_skip_jump(
             yield from boundary_normal(problem, rows, asked, probes, detail)
             rows.before = size_of(problem, rows)
             ball = with_radius(rows, rows.before)
-            direction = problem.distance.steepest(-rows.normal, rows.delta, ball)
+            # The probes cannot see the normal's part along `delta`. Without it, a step under Linf
+            # or L1 would lead to the nearest point under L2.
+            normal = unit(rows.normal) + 0.6 * unit(rows.delta)
+            direction = problem.distance.steepest(-normal, rows.delta, ball)
             rows.jump = direction * rows.before / count**0.5
             rows.pivot = rows.delta
             for _ in range(2):

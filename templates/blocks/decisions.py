@@ -148,7 +148,7 @@ def from_images(
 def boundary_normal(
     problem: Problem, rows: Rows, asked: int, draws: int, detail: float
 ) -> Iterator[None]:
-    """Set `rows.normal`, which points across the boundary at `rows.delta` towards success."""
+    """Set `rows.normal`: at right angles to `rows.delta`, the way in which success lies."""
     rows.normal, rows.drift = torch.zeros_like(rows.delta), torch.zeros_like(rows.delta)
     rows.votes = torch.zeros_like(rows.radius)
     for _ in range(draws):

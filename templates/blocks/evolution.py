@@ -75,7 +75,7 @@ def differential_evolution(
     """Evolve the places and colours of a few pixels: a child is a + (b - c) / 2."""
     count, channels = rows.low.shape[:2]
     pixels = max(1, int(min(problem.eps, rows.low[0].numel())))
-    population = max(3, min(population, steps // 12))  # so that there are a dozen generations
+    population = max(3, min(population, steps // 50))  # generations matter more than members
     rows.genes = rows.low.new_empty(count, population, 2 + channels, pixels).uniform_()
     rows.genes[:, :, 2:].round_()  # the corners of the colour cube do the most
     rows.losses = rows.met.new_full((count, population), math.inf)
