@@ -104,7 +104,8 @@ def evaluate(
         folder, device = _run_folder(out, "run", command), _chosen(device)
         statistics: dict[str, Any] = {"mean": mean, "std": std}
         network = load_model(model, device, weights=weights, allow_code=allow_code, **statistics)
-        reading = statistics | {"model": network, "class_names": class_names, "shape": size}
+        reading: dict[str, Any] = {"model": network, "class_names": class_names, "shape": size}
+        reading |= statistics
         coding: dict[str, Any] = {"palette": palette, "mask_ids": mask_ids}
         images = load_data(
             data, labels=labels, masks=masks, unlabelled=unlabelled, **coding, **reading

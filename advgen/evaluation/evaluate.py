@@ -125,7 +125,7 @@ def evaluate(
         if png:
             require_storable(filled, sample.shape[1])
 
-        setup = {
+        setup: dict[str, Any] = {
             "command": command and list(command),
             "attacks": [
                 getattr(each, "__name__", "callable") if callable(each) else each

@@ -49,7 +49,7 @@ class Part:
 
     def examples(self) -> list[Example]:
         return [
-            Example(**{"target": None} | self._group(f"example{number}."), **about)
+            Example(**self._group(f"example{number}."), **about)
             for number, about in enumerate(self.about["examples"])
         ]
 

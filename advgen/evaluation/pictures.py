@@ -23,9 +23,9 @@ class Example:
     adversarial: Tensor
     clean: Tensor
     attacked: Tensor
-    target: Tensor | None
     interest: float  # how much of the goal the attack added
     index: int
+    target: Tensor | None = None
 
 
 def examples_of(shard: Shard, usable: Tensor, count: int) -> list[Example]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -13,15 +14,17 @@ from advgen.evaluation.checks import Check, Status
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.probing import Gradients, Traits, gradient_health, has_graded_scores, probe
 from advgen.evaluation.subject import Subject
+from advgen.ontology.findings import SpecError
 from advgen.ontology.spec import Spec
 from advgen.synthesizer.generating import as_module
 from advgen.synthesizer.library import Extensions
-from advgen.synthesizer.plan import NoPlan, Plan, best_plan
+from advgen.synthesizer.plan import NoPlan, Plan, best_plan, plans
 from advgen.synthesizer.rendering import render
 from advgen.templates.blocks.faster import choose_tuning
 from advgen.templates.blocks.outputs import read_scores
 
 TUNING_PAYS_FROM = 60  # passes
+AVERAGING_CANDIDATES = 12
 
 GRADIENTS: dict[Gradients, tuple[Status, str]] = {
     "alive": ("passed", "Gradients reach the image, and are finite."),
@@ -81,7 +84,7 @@ class Recruiter:
         if backpropagates(plan):
             plan = self._with_live_gradients(plan, searched)
         if traits.is_random:
-            plan = self._with_averaging(plan)
+            plan = self._with_averaging(plan, bool(stated.attack or stated.blocks))
         if self.is_spread and plan.provides("shared"):
             with suppress(NoPlan):  # each process then fits the same perturbation by itself
                 plan = self._repinned(plan, scope="spread")
@@ -166,17 +169,26 @@ class Recruiter:
         access = "output-transparent" if is_graded else "label-only"
         return best_plan(spec.having(f"model-knowledge.{access}"), self.extensions)
 
-    def _with_averaging(self, plan: Plan) -> Plan:
-        remedy = {"estimator": "averaged"} if backpropagates(plan) else {"keeper": "keep-lowest"}
-        try:
-            plan = self._repinned(plan, **remedy)
-        except ValueError:
-            detail = f"The model is random, and {plan.name} cannot average over it."
-            self.checks.append(Check("steady outputs", "failed", detail))
-        else:
-            detail = "The model is random, so the attack did not trust single draws."
-            self.checks.append(Check("steady outputs", "remedied", detail))
+    def _with_averaging(self, plan: Plan, is_named: bool) -> Plan:
+        """If the choice is ours, the best attack that can average takes the place of the first."""
+        others = () if is_named else plans(unpinned(plan.spec), self.extensions)
+        for each in chain([plan], islice(others, AVERAGING_CANDIDATES)):
+            with suppress(SpecError):
+                averaging = self._averaging(each, plan.stated.blocks)
+                detail = "The model is random, so the attack averaged over its draws."
+                self.checks.append(Check("steady outputs", "remedied", detail))
+                return averaging
+        detail = f"The model is random, and {plan.name} trusts single draws: try pgd, or nes."
+        self.checks.append(Check("steady outputs", "failed", detail))
         return plan
+
+    def _averaging(self, plan: Plan, pins: dict[str, Any]) -> Plan:
+        plan = replace(plan, stated=plan.stated.model_copy(update={"blocks": pins}))
+        if backpropagates(plan):
+            return self._repinned(plan, estimator="averaged")
+        # Differences average by themselves, if their probes are wide enough to beat the noise.
+        wide = plan.spec.model_copy(update={"parameters": {"probe": 0.1} | plan.spec.parameters})
+        return self._repinned(replace(plan, spec=wide), keeper="keep-last")
 
 
 def backpropagates(plan: Plan) -> bool:

@@ -150,7 +150,8 @@ def unwrap(output: Any, images: Tensor) -> Tensor:
 
 def _find_tensor(output: Any, count: int) -> Tensor:
     first = output[0] if isinstance(output, list | tuple) and output else output
-    if isinstance(first, Mapping) and {"boxes", "pred_boxes"} & first.keys():
+    fields = first.keys() if isinstance(first, Mapping) else getattr(first, "__dict__", {}).keys()
+    if {"boxes", "pred_boxes"} & fields:
         raise InputError("this is a detection model; advgen attacks classifiers and segmenters")
     if isinstance(output, Tensor):
         return output
