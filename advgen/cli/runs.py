@@ -37,7 +37,8 @@ def compare(first: Path, second: Path, as_json: AsJson = False) -> None:
         print_table(["", str(first), str(second)], rows + figure_rows(found.first, found.second))
         images = f"It does better on {found.better} images and worse on {found.worse}."
         console().print(
-            f"{VERDICTS[found.verdict]}: {100 * found.change:+.1f} points, p = {found.p_value:.2g}.",
+            f"{VERDICTS[found.verdict]}:",
+            f"{100 * found.change:+.1f} points, p = {found.p_value:.2g}.",
             images if found.is_paired else "The two saw different images.",
         )
     if found.verdict in ("worse", "withheld"):

@@ -1,7 +1,5 @@
 """Generate an attack, run it, and report only what independent code has confirmed."""
 
-import hashlib
-import json
 import os
 import time
 from collections.abc import Sequence
@@ -15,9 +13,9 @@ from torch import Tensor
 from advgen.evaluation import resuming
 from advgen.evaluation.adversaries import Adversary, Attack
 from advgen.evaluation.auditing import Auditor
-from advgen.evaluation.data import Data, as_data
+from advgen.evaluation.data import as_data
 from advgen.evaluation.errors import InputError
-from advgen.evaluation.loading.fingerprints import data_fingerprint, model_fingerprint, modules_in
+from advgen.evaluation.loading.fingerprints import modules_in
 from advgen.evaluation.loading.normalising import Statistic, normalised
 from advgen.evaluation.measures import region_of
 from advgen.evaluation.observer import Observer
@@ -35,6 +33,7 @@ from advgen.evaluation.recruiting import Recruiter
 from advgen.evaluation.result import Evaluation
 from advgen.evaluation.run_folder import PARTS, write_files
 from advgen.evaluation.running import Runner
+from advgen.evaluation.setup import describe, digests, require_same
 from advgen.evaluation.store import FolderStore, Store
 from advgen.evaluation.subject import Subject
 from advgen.evaluation.sweeping import Sweep, bounds_of
@@ -103,10 +102,10 @@ def evaluate(
     if surrogates and not stated.chosen("model-basis"):
         stated = with_surrogate_basis(stated)
     attacks = list(attack) if isinstance(attack, list | tuple) else [attack]
-    networks = [model, *(each.model for each in surrogates), *detectors]
+    networks = [victim.model, *(each.model for each in surrogates), *detectors]
     folder = Path(out) if out is not None and team.is_first else None
     with ExitStack() as stack:
-        stack.enter_context(borrowed(seed, victim, *(m for n in networks for m in modules_in(n))))
+        stack.enter_context(borrowed(seed, *(m for n in [model, *networks] for m in modules_in(n))))
         if folder:
             stack.enter_context(resuming.claimed(folder))
         sample = data.images(torch.arange(min(PROBE_IMAGES, len(data)), device="cpu"))
@@ -125,31 +124,20 @@ def evaluate(
         if png:
             require_storable(filled, sample.shape[1])
 
-        setup: dict[str, Any] = {
-            "command": command and list(command),
-            "attacks": [
-                getattr(each, "__name__", "callable") if callable(each) else each
-                for each in attacks
-            ],
-            "shard_size": shard_size,
-            "versions": resuming.versions(victim.placed(sample).device),
-        }
-        earlier = resuming.unfinished(folder) if folder else None
+        setup = describe(attacks, shard_size, victim.placed(sample).device, command)
         if out is not None or team.size > 1:
             progress.stage("Reading", None)
             settings = [seed, fast, shard_size, bounds, setup["attacks"], names and list(names)]
-            setup["inputs"] = _inputs(filled, networks[1:], victim, data, fit, settings)
-            first = team.from_first(setup["inputs"])
-            resuming.require_same(setup["inputs"], first, f"process {team.rank} has")
-        if earlier:
-            _require_resumable(folder, setup, earlier, plain)
-        tunings = earlier["tunings"] if earlier else None
-        if team.is_first and not earlier:
-            tunings = [_tuning(recruiter, each, fast, len(fit or data)) for each in plain]
-        setup["tunings"] = team.from_first(tunings)
+            setup["inputs"] = digests(filled, plain, networks, data, fit, settings)
+            require_same(setup["inputs"], team.from_first(setup["inputs"]), "the processes have")
+        if earlier := folder and resuming.resumed(folder, setup):
+            setup["tunings"] = earlier["tunings"]
+        elif team.is_first:
+            setup["tunings"] = [_tuning(recruiter, each, fast, len(fit or data)) for each in plain]
+        setup["tunings"] = team.from_first(setup.get("tunings"))
         adversaries = list(map(recruiter.tuned, plain, setup["tunings"]))
         if folder and not earlier:
-            resuming.begin(folder, setup | {"sources": _sources(plain)})
+            resuming.begin(folder, setup)
 
         in_memory = isinstance(data.x, Tensor) or len(data) <= shard_size
         store = FolderStore(folder / PARTS) if folder else Store() if in_memory else FolderStore()
@@ -184,36 +172,3 @@ def _tuning(recruiter: Recruiter, adversary: Adversary, fast: bool | str, images
     if isinstance(fast, str) and fast != "auto":
         return fast
     return recruiter.tuning_for(adversary, images) if fast else "none"
-
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
-
-
-def _sources(adversaries: list[Adversary]) -> str:
-    return _digest([each.source for each in adversaries])
-
-
-def _inputs(
-    spec: Spec, helpers: list[Any], victim: Subject, data: Data, fit: Data | None, settings: Any
-) -> dict[str, Any]:
-    """Digests of all that the result depends on."""
-    return {
-        "spec": _digest(spec.to_dict()),
-        "model or its weights": model_fingerprint(victim.model),
-        "surrogates or detectors": [model_fingerprint(each) for each in helpers],
-        "data": data_fingerprint(data),
-        "data to fit on": fit and data_fingerprint(fit),
-        "seed, attack or other options": _digest(settings),
-    }
-
-
-def _require_resumable(
-    folder: Path | None, setup: dict[str, Any], earlier: dict[str, Any], plain: list[Adversary]
-) -> None:
-    where = f"the unfinished run in {folder} cannot go on, and is left as it is. It had"
-    resuming.require_same(setup["inputs"], earlier["inputs"], where)
-    is_shared = any(each.provides("shared") for each in plain)  # its source tells of the processes
-    if not is_shared:
-        name = "attack's source"
-        resuming.require_same({name: _sources(plain)}, {name: earlier["sources"]}, where)

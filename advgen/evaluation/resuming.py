@@ -1,34 +1,19 @@
 """A run folder while it is being written: claiming a new one, or taking up an unfinished one."""
 
 import json
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import filelock
-import torch
 
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.run_folder import PARTS, RESULTS, require_unused
+from advgen.evaluation.setup import require_same
 from advgen.evaluation.store import write_whole
 
 MANIFEST, LOCK = "unfinished.json", ".lock"
-
-
-def versions(device: torch.device) -> dict[str, Any]:
-    is_gpu = device.type == "cuda"
-    return {
-        "advgen": version("advgen"),
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-        "device": torch.cuda.get_device_name(device)
-        if is_gpu
-        else f"{device}, {platform.machine()}",
-        "threads": torch.get_num_threads(),
-    }
 
 
 def unfinished(folder: Path) -> dict[str, Any] | None:
@@ -76,9 +61,12 @@ def claimed(folder: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
-def require_same(inputs: dict[str, Any], earlier: dict[str, Any], where: str) -> None:
-    if changed := [name for name in inputs if inputs[name] != earlier.get(name)]:
-        raise InputError(f"{where} other inputs: the {' and the '.join(changed)} changed")
+def resumed(folder: Path, setup: dict[str, Any]) -> dict[str, Any] | None:
+    """The setup with which the folder's run began, if it has one and may go on."""
+    if earlier := unfinished(folder):
+        subject = f"the unfinished run in {folder} is left as it is, since it had"
+        require_same(setup["inputs"], earlier.get("inputs", {}), subject)
+    return earlier
 
 
 def begin(folder: Path, manifest: dict[str, Any]) -> None:
