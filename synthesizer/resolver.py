@@ -6,6 +6,7 @@ slots; a partial plan is abandoned once something it needs is out of reach of it
 
 import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -149,10 +150,13 @@ class Resolver:
     def _steps(self, state: _State, depth: int) -> Iterator[_Step]:
         role, pin, after_rank = state.open[0]
         wanted = state.need | (self._foreseen - state.have)
+        # A pinned wrapper with an open end keeps its place in the order of ranks.
+        is_open = pin and pin.block.wraps and not pin.slots
+        before_rank = pin.block.rank if pin and is_open else math.inf
         wrappers = [
             block
             for block in self._viable[role]
-            if block.wraps and block.provides & wanted and block.rank > after_rank
+            if block.wraps and block.provides & wanted and after_rank < block.rank < before_rank
         ]
         fillers = [pin.block] if pin else [block for block in self._viable[role] if not block.wraps]
         if not fillers:

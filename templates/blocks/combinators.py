@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from advgen.templates.blocks.losses import missed
 from advgen.templates.blocks.model import BudgetSpent
 from advgen.templates.blocks.problem import Loss, Optimizer, Problem
 from advgen.templates.blocks.rows import Rows
@@ -59,13 +60,13 @@ def rationed(model: Any, shares: int) -> Iterator[None]:
 
 
 def attempt(problem: Problem, rows: Rows, optimizer: Optimizer, to_go: int) -> Iterator[None]:
-    """One of `to_go` runs, after which `rows.hit` says whether it ever met the goal."""
+    """One of `to_go` runs, after which `rows.ever_met` says whether it ever met the goal."""
 
     def noting(_: Problem, rows: Rows, outcome: Rows) -> None:
-        rows.hit = rows.hit | (outcome.met > 0)
+        rows.ever_met = rows.ever_met | (outcome.met > 0)
         problem.keeper(problem, rows, outcome)
 
-    rows.hit = torch.zeros_like(rows.met, dtype=torch.bool)
+    rows.ever_met = torch.zeros_like(rows.met, dtype=torch.bool)
     with rationed(problem.model, to_go):
         yield from afresh(replace(problem, keeper=noting), rows, optimizer)
 
@@ -78,8 +79,8 @@ def penalty_search(
     rows.light, rows.heavy = torch.zeros_like(rows.met), torch.full_like(rows.met, math.inf)
     for to_go in range(rounds, 0, -1):
         yield from attempt(problem, rows, optimizer, to_go)
-        rows.light = torch.where(rows.hit, rows.penalty, rows.light)
-        rows.heavy = torch.where(rows.hit, rows.heavy, rows.penalty)
+        rows.light = torch.where(rows.ever_met, rows.penalty, rows.light)
+        rows.heavy = torch.where(rows.ever_met, rows.heavy, rows.penalty)
         between = (rows.light * rows.heavy).sqrt()
         rows.penalty = between.clamp(rows.penalty / 10, rows.penalty * 10)
 
@@ -88,7 +89,8 @@ def radius_search(
     problem: Problem, rows: Rows, *, optimizer: Optimizer, rounds: int = 12
 ) -> Iterator[None]:
     """Find the smallest ball in which a bounded optimiser meets the goal, by bisection."""
-    problem.evaluate(rows, torch.zeros_like(rows.low))
+    # Only the criterion matters here, and a loss may depend on the progress of a run.
+    replace(problem, loss=missed).evaluate(rows, torch.zeros_like(rows.low))
     yield
     rows.enough = problem.distance.size(torch.maximum(rows.high, -rows.low), rows)
     rows.too_small = rows.enough * 1e-5
@@ -96,5 +98,5 @@ def radius_search(
         rows.radius = (rows.too_small * rows.enough).sqrt().view(-1, 1, 1, 1)
         yield from attempt(problem, rows, optimizer, to_go)
         rows.enough = rows.enough.minimum(rows.smallest)
-        rows.too_small = torch.where(rows.hit, rows.too_small, rows.radius.flatten())
+        rows.too_small = torch.where(rows.ever_met, rows.too_small, rows.radius.flatten())
         rows.too_small = rows.too_small.minimum(0.98 * rows.enough)

@@ -42,9 +42,8 @@ class Descents:
         for progress in self.until(end):
             outcome = problem.evaluate(rows, rows.delta, self.estimator)
             fade = cosine_fade(progress, 0.003 if last else 0.05) * (0.5 if last else 1)
-            if (
-                progress or last
-            ):  # the first point is the clean image, or noise far outside the ball
+            # The first point is the clean image, or noise far outside the ball.
+            if progress or last:
                 resize_ball(problem, rows, outcome, fade)
             if not progress:
                 guess = plane_distance(problem, rows, outcome).minimum(rows.widest / 4)
@@ -76,7 +75,8 @@ class Descents:
         yield from self.follow(problem, rows, 1.0, last=True)
         # If the boundary is flat here, the nearest point of its plane is the exact answer.
         excess, clean = -1.0001 * total(rows.mean * rows.best).flatten(), torch.zeros_like(rows.low)
-        problem.evaluate(rows, step_to_plane(problem, rows, clean, rows.mean, excess))
+        nearest = step_to_plane(problem, rows, clean, rows.mean, excess)
+        problem.evaluate(rows, choose(rows.met > 0, nearest, rows.delta))
 
 
 def resize_ball(problem: Problem, rows: Rows, outcome: Rows, fade: float) -> None:
@@ -107,6 +107,11 @@ def begin_descents(problem: Problem, rows: Rows, steps: int, passes: float) -> I
     return clock
 
 
+def affordable(descents: int, each: int, steps: int, passes: float) -> int:
+    """No more than one descent for `each` steps: shorter ones would not reach the boundary."""
+    return max(1, min(descents, int(steps if math.isinf(passes) else passes / 2) // each))
+
+
 def boundary_hopping(
     problem: Problem,
     rows: Rows,
@@ -120,6 +125,7 @@ def boundary_hopping(
 ) -> Iterator[None]:
     """Descend from the clean image, hop to other parts of the boundary, then refine the best."""
     descents = Descents(begin_descents(problem, rows, steps, passes), estimator, step, decay)
+    hops = affordable(hops, 25, steps, passes)
     yield from descents.from_clean(problem, rows, 0.2)
     for hop in range(1, hops + 1):
         yield from descents.hop(problem, rows, 0.2 + 0.45 * hop / hops)
@@ -139,7 +145,8 @@ def rival_hopping(
     rivals: int = 9,
 ) -> Iterator[None]:
     """A short descent towards each rival class, hops towards the promising ones, a refinement."""
-    rows.rivals = likeliest_rivals(problem, rows, rivals)
+    hops = affordable(hops, 25, steps, passes)
+    rows.rivals = likeliest_rivals(problem, rows, affordable(rivals, 15, steps, passes))
     descents = Descents(begin_descents(problem, rows, steps, passes), estimator, step, decay)
     duel, count = replace(problem, loss=rival_margin), rows.rivals.shape[1]
     rows.promises = torch.zeros_like(rows.rivals, dtype=torch.float32).flatten(1)

@@ -1,6 +1,7 @@
 """Spaces that move pixels or map colours. Each is bounded by the Linf ball of its parameters."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -132,6 +133,8 @@ def smooth_flow(
 class ScatteredPoints:
     """For three parameters: the ball's corners, edges and faces; then anywhere or near the best."""
 
+    waiting: Sequence[tuple[int, ...]] = ()
+
     def first(self, problem: Problem, rows: Rows) -> Tensor:
         grid = itertools.product((-1, 0, 1), repeat=3)
         self.waiting = sorted(filter(any, grid), key=lambda point: -point.count(0))
@@ -139,7 +142,8 @@ class ScatteredPoints:
 
     def mutate(self, problem: Problem, rows: Rows, progress: float) -> Tensor:
         if self.waiting:
-            point = rows.low.new_tensor(self.waiting.pop()).view(3, 1, 1)
+            point = rows.low.new_tensor(self.waiting[-1]).view(3, 1, 1)
+            self.waiting = self.waiting[:-1]
             return problem.distance.project(rows.radius * point, rows)
         anywhere = rows.radius * torch.empty_like(rows.low).uniform_(-1.4, 1.4)
         nearby = rows.delta + rows.radius * 0.3 * (1.1 - progress) * torch.randn_like(rows.low)
