@@ -154,4 +154,10 @@ def pairwise_cover():
                     found, pinned = more, [*pinned, best]
         left -= {frozenset(pair) for pair in itertools.product(found[1], repeat=2)}
         cover.append(found)
+    # Pairs reach some blocks only once or twice, and perhaps where the goal is out of reach.
+    for name in blocks:
+        if sum(name in names for _, names in cover) < 4:
+            easiest = sorted(homes[name], key=lambda place: (burdens[place], place))[:TRIES]
+            plans = filter(None, (with_pins(threats[place], [name]) for place in easiest))
+            cover += itertools.islice(plans, 3)
     return cover

@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import torch
 from block_cover import COVERED, pairwise_cover
@@ -16,7 +17,9 @@ from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import contradictions, dimensions
 from advgen.synthesizer.filling import ATTENTION, LP, SPATIAL, fill
 from advgen.synthesizer.generating import as_module
+from advgen.synthesizer.listing import with_fresh_table
 from advgen.synthesizer.plan import NoPlan, best_plan
+from advgen.synthesizer.presets import presets
 from advgen.synthesizer.rendering import render
 from advgen.synthesizer.situation import situation_of
 
@@ -175,4 +178,12 @@ def test_a_pairwise_cover_of_blocks_is_admissible_and_beats_chance():
     shown = "\n".join(str(spec) for spec, _ in losses)
     assert len(losses) <= 0.015 * len(cover), shown
     assert not [name for name in lost if lost[name] > 1 + 0.1 * won[name]], shown
-    print(len(cover), len(wins), len(losses))
+
+
+def test_the_table_of_presets_in_the_docs_is_fresh():
+    page = (Path(__file__).parents[1] / "docs/attacks.md").read_text("utf-8")
+    assert page == with_fresh_table(page), (
+        "run python -m advgen.synthesizer.listing docs/attacks.md"
+    )
+    assert len(presets()) >= 45
+    assert "| `ddn` | Decoupled direction and norm | variant | gradients | L2 | C, S |" in page

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -172,3 +173,10 @@ def test_the_centred_score_ignores_the_runner_up():
     scores = torch.tensor([[5.0, 4, 0], [5, 2, 2]]).view(2, 3, 1, 1)
     rows = Rows(labels=torch.zeros(2, 1, 1, dtype=torch.long), sign=torch.ones(2, 1, 1))
     assert transfer.centred_score(scores, rows).flatten().tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(("classes", "lead"), [(10, 3 - math.log(9)), (100, 3 - 3 / 100)])
+def test_the_default_loss_follows_the_number_of_classes(classes, lead):
+    scores = 3 * torch.eye(classes)[:1, :, None, None]
+    rows = Rows(labels=torch.zeros(1, 1, 1, dtype=torch.long), sign=torch.ones(1, 1, 1))
+    assert transfer.transferable_score(scores, rows).item() == pytest.approx(lead)

@@ -7,7 +7,7 @@ transfer:
   blocks:
     optimizer: {descend: {steps: 100, step: 0.25}}
     estimator: [momentum, diverse-inputs, backprop]
-    loss: centred-score
+    loss: transferable-score
 
 di-fgsm:
   title: Diverse inputs method

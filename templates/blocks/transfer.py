@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from advgen.templates.blocks.losses import log_odds
 from advgen.templates.blocks.problem import Estimator, Problem
 from advgen.templates.blocks.rows import Rows
 from advgen.templates.blocks.spaces import clip
@@ -19,6 +20,11 @@ View = Callable[[Rows, Tensor], tuple[Rows, Tensor]]
 def centred_score(scores: Tensor, rows: Rows) -> Tensor:
     """The label's score over the mean. The surrogate's runner-up need not be the victim's."""
     return rows.sign * (scores.gather(1, rows.labels[:, None])[:, 0] - scores.mean(1))
+
+
+def transferable_score(scores: Tensor, rows: Rows) -> Tensor:
+    """Among few classes, two models do tend to agree on the runner-up, so there it counts."""
+    return (log_odds if scores.shape[1] < 100 else centred_score)(scores, rows)
 
 
 def seen_through(problem: Problem, view: View) -> Problem:
