@@ -157,7 +157,7 @@ def pairwise_cover():
     # Pairs reach some blocks only once or twice, and perhaps where the goal is out of reach.
     for name in blocks:
         if sum(name in names for _, names in cover) < 4:
-            easiest = sorted(homes[name], key=lambda place: (burdens[place], place))[:TRIES]
+            easiest = sorted(homes[name], key=lambda place: (burdens[place], place))
             plans = filter(None, (with_pins(threats[place], [name]) for place in easiest))
             cover += itertools.islice(plans, 3)
     return cover
