@@ -1,9 +1,13 @@
 """What the benchmarks share: their models and images, the peers, and an independent count."""
 
+import argparse
 import importlib
+import multiprocessing
 import os
 import platform
+import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import Mock
@@ -21,7 +25,7 @@ def _collection() -> Any:
 
 
 def load_model(name: str) -> nn.Module:
-    if name.startswith("timm:"):
+    if ":" in name:
         from advgen.evaluation import models
 
         return models.load_model(name, "cpu")
@@ -60,6 +64,31 @@ class Counted(nn.Module):
 
     def _count_backward(self, gradient: Tensor) -> None:
         self.backwards += len(gradient)
+
+
+def _measured(function: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
+    result = function(*arguments)
+    # Unlike getrusage, this does not inherit the peak of the parent.
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return result, int(peak[1]) // 1024
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
+    """The function's result and the peak resident MiB of its process, torch included (Linux)."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_measured, (function, *arguments))
+
+
+def peak_megabytes(function: Callable[..., Any], *arguments: Any) -> int:
+    return in_new_process(function, *arguments)[1]
+
+
+def parser_for(description: str | None, *tables: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("table", choices=tables)
+    return parser
 
 
 def print_table(headers: list[str], rows: list[list[Any]]) -> None:

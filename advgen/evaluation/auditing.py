@@ -151,7 +151,13 @@ class Auditor:
 
     def _check_convergence(self, shard: Shard, sample: Tensor, seed: int) -> None:
         if self.is_race:
-            shard.checks.append(self._rerun_race(shard, seed))
+            check = _race_converged(shard)
+            if check.status == "failed" and not self.is_chosen:
+                attack_shard(self.observer, shard, self.adversaries[0], seed + 1)
+                detail = "Images were still falling when the race ended, so it ran again."
+                check = _race_converged(shard)
+                check = check if check.status == "failed" else Check(CONVERGED, "remedied", detail)
+            shard.checks.append(check)
             return
         with suppress(NoPlan):
             spec = unpinned(self.spec).model_copy(update={"attack": "apgd"})
@@ -175,24 +181,16 @@ class Auditor:
                 detail = "The loss was still falling, so apgd attacked the survivors."
                 shard.checks.append(Check(CONVERGED, "remedied", detail))
 
-    def _rerun_race(self, shard: Shard, seed: int) -> Check:
-        if not _still_breaking(shard):
-            return Check(CONVERGED, "passed", "Images had all but stopped falling at the end.")
-        if not self.is_chosen:
-            for more in 1, 2:
-                attack_shard(self.observer, shard, self.adversaries[0], seed + more)
-                if not _still_breaking(shard):
-                    detail = "Images were still falling when the race ended, so it ran again."
-                    return Check(CONVERGED, "remedied", detail)
-        detail = "Images were still falling when the race ended: run the attack `thorough`."
-        return Check(CONVERGED, "failed", detail)
 
-
-def _still_breaking(shard: Shard) -> bool:
-    is_late = shard.after > 0.75 * shard.passes.float().mean()
+def _race_converged(shard: Shard) -> Check:
+    """A race goes on by itself while images fall, so this finds one that met its upper limit."""
+    is_late = shard.after > 0.8 * shard.passes.float().mean()
     late = int((is_late & (shard.met > SUCCESS_SHARE)).sum())
     is_spent = shard.passes.sum() > 100 * len(shard.survivors())  # else nothing was left to try
-    return bool(is_spent) and late >= max(3, 0.02 * len(shard.x))
+    if is_spent and late >= max(3, 0.03 * len(shard.x)):
+        detail = "Images were still falling when the race ended: run the attack `thorough`."
+        return Check(CONVERGED, "failed", detail)
+    return Check(CONVERGED, "passed", "Images had all but stopped falling when the race ended.")
 
 
 def _random_lane(shard: Shard) -> Check:

@@ -12,11 +12,11 @@ race-quick:
   aliases: [quick]
   blocks:
     <<: *race
-    optimizer: {race: {effort: 120, persistence: 3}}
+    optimizer: {race: {effort: 40, overtime: 1.2, persistence: 3}}
 
 race-thorough:
   title: A long race
   aliases: [thorough]
   blocks:
     <<: *race
-    optimizer: {race: {effort: 6000, persistence: 40, rivals: 20}}
+    optimizer: {race: {effort: 5000, overtime: 1, persistence: 40, rivals: 20}}

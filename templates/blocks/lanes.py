@@ -1,6 +1,7 @@
 """The lanes of a race: short searches, many at once, several of which may share an image."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,16 +13,22 @@ from torch.nn import functional
 from advgen.templates.blocks.combinators import until_spent
 from advgen.templates.blocks.descent import descend
 from advgen.templates.blocks.estimators import momentum
-from advgen.templates.blocks.losses import log_odds, margin
+from advgen.templates.blocks.losses import log_odds, margin, rival_margin
 from advgen.templates.blocks.problem import Estimator, Loss, Optimizer, Problem
-from advgen.templates.blocks.random_search import Proposal
 from advgen.templates.blocks.rows import Rows, choose
+
+INWARD_STEPS = 14
 
 
 def guided_margin(scores: Tensor, rows: Rows) -> Tensor:
     """The margin's value with the gradient of the log-odds, which heeds all rivals at once."""
     smooth = log_odds(scores, rows)
     return margin(scores.detach(), rows) + (smooth - smooth.detach())
+
+
+def duel_margin(scores: Tensor, rows: Rows) -> Tensor:
+    """To leave a label it is enough to lose to one rival; to reach one, all must be beaten."""
+    return rival_margin(scores, rows).where(rows.sign > 0, margin(scores, rows))
 
 
 def run_lanes(problem: Problem, lanes: Rows, loss: Loss, optimizer: Optimizer) -> Rows:
@@ -71,11 +78,34 @@ def descent_lane(estimator: Estimator, start: Any, steps: int, step: float = 1.0
     return partial(descend, start=start, estimator=steadied, steps=steps, step=step, anneal=0.95)
 
 
+def inward_lane(problem: Problem, lanes: Rows, *, estimator: Estimator) -> Iterator[None]:
+    """From heavy noise far outside the ball, through ever smaller balls, into the true one.
+
+    The noise wakes units whose gradient is zero near the image. An L1 or L2 ball has room to wake
+    a few of them, but no descent from inside finds out which.
+    """
+    lanes.true_radius = lanes.radius
+    lanes.reach = 10 ** (0.5 + 0.5 * torch.rand_like(lanes.radius))
+    noise = 0.07 ** torch.rand_like(lanes.radius) * torch.randn_like(lanes.low)
+    lanes.delta = (noise * (lanes.high - lanes.low)).clamp_(lanes.low, lanes.high)
+    for step in range(INWARD_STEPS):
+        shrinking = max(0, 1 - step / (0.4 * INWARD_STEPS))
+        outcome = momentum(problem, lanes, lanes.delta, estimator=estimator, decay=0.5)
+        if step > 0.4 * INWARD_STEPS + 1:  # only now is the point that was measured admissible
+            problem.keeper(problem, lanes, outcome)
+        lanes.radius = lanes.true_radius * lanes.reach**shrinking
+        length = lanes.radius * (0.2 + 1.8 * math.cos(step / INWARD_STEPS * math.pi / 2) ** 2)
+        direction = problem.distance.steepest(outcome.gradient, lanes.delta, lanes)
+        lanes.delta = problem.distance.project(lanes.delta.addcmul(length, direction), lanes)
+        yield
+    problem.evaluate(lanes, lanes.delta)
+
+
 @dataclass
 class AroundNearest:
     """Another proposal's fine variations, around the nearest point so far."""
 
-    proposal: Proposal
+    proposal: Any
 
     def first(self, problem: Problem, rows: Rows) -> Tensor:
         return rows.nearest

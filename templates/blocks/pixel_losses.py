@@ -16,11 +16,16 @@ def hellinger(scores: Tensor, rows: Rows) -> Tensor:
     return 2 - 2 * (functional.logsigmoid(-log_odds(scores, rows)) / 2).exp()
 
 
+def progress_of(rows: Rows) -> Tensor:
+    """As `timed` tells it; zero before any optimiser has begun."""
+    return getattr(rows, "progress", 0 * rows.index).view(-1, 1, 1)
+
+
 def soft_miss(scores: Tensor, rows: Rows, *, softness: float = 0.5) -> Tensor:
     """A smooth count of the pixels that miss the goal, which sharpens as the search goes on."""
     lead = margin(scores, rows)
     typical = (rows.weight * lead.detach().abs()).sum((1, 2), keepdim=True).clamp(min=1e-12)
-    sharpening = 0.1 ** rows.progress.view(-1, 1, 1)
+    sharpening = 0.1 ** progress_of(rows)
     return torch.sigmoid(lead / (softness * typical * sharpening))
 
 
@@ -36,7 +41,7 @@ def masked_cross_entropy(scores: Tensor, rows: Rows) -> Tensor:
 
 def scheduled_cross_entropy(scores: Tensor, rows: Rows) -> Tensor:
     """SegPGD: the weight of the pixels that meet the goal grows from nothing to a half."""
-    won = rows.progress.view(-1, 1, 1) / 2
+    won = progress_of(rows) / 2
     return torch.where(is_unmet(scores, rows), 1 - won, won) * cross_entropy(scores, rows)
 
 
