@@ -56,10 +56,10 @@ pixel-count:
     optimizer:
       cascade:
         optimizers:
-          - {latent-adam: {steps: 46, step: 1, inertia: 0.5}}
+          - {latent-adam: {steps: 42, step: 8, inertia: 0.3, overshoot: 1}}
           - rival-sweep
     estimator: backprop
-    loss: [{class-balanced: {balance: 0.5}}, soft-miss]
+    loss: [{class-balanced: {balance: 0.4}}, soft-miss]
 
 pixel-target:
   title: Descent towards a label map

@@ -12,10 +12,10 @@ metzen-static:
     imperceptibility: {lp: {norm: linf, eps: 10/255}}
     data-knowledge: training-data
   blocks: &street
-    optimizer: {latent-adam: {steps: 1200}}
+    optimizer: {latent-adam: {steps: 3200, step: 0.2, overshoot: 1.3}}
     estimator: balanced-backprop
     loss: hellinger
-    feed: [jittered, {minibatches: {minibatch: 1}}]
+    feed: [{jittered: {jitter: 0.15}}, {minibatches: {minibatch: 1}}]
 
 metzen-dynamic:
   title: Universal removal of classes from a segmentation
