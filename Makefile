@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint generated peers
+.PHONY: demo test lint generated peers benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/advgen demo
@@ -17,11 +17,23 @@ lint: $(VENV)/.installed-dev
 
 generated: $(VENV)/.installed
 	$(BIN)/python -m advgen.synthesizer.showcase
+	$(BIN)/python -m advgen.synthesizer.listing docs/attacks.md
+	$(BIN)/python -m advgen.knowledge.indexing
 
 # Other attack libraries, for the benchmarks only.
 peers: $(VENV)/.installed
-	$(BIN)/pip install -q -e ".[timm]"
+	$(BIN)/pip install -q -e ".[timm,hf]"
 	$(BIN)/pip install -q --no-deps --upgrade --target .peers -r benchmarks/peers.txt
+
+# The tables of docs/benchmarks.md. ADVGEN_DATA names the folder of models and images.
+benchmarks: peers
+	$(BIN)/python benchmarks/race.py passes
+	$(BIN)/python benchmarks/race.py passes --attack thorough
+	$(BIN)/python benchmarks/race.py hard --attack thorough
+	$(BIN)/python benchmarks/race.py time
+	$(BIN)/python benchmarks/race.py sweep
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/scale.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -37,7 +37,8 @@ def foolbox(name: str, **settings: Any) -> Attack:
 
 def in_art(model: nn.Module, x: Tensor) -> Any:
     wrapper = peer("art.estimators.classification").PyTorchClassifier
-    return wrapper(model, nn.CrossEntropyLoss(), tuple(x.shape[1:]), 10, clip_values=(0, 1))
+    classes = getattr(model, "classes", 10)
+    return wrapper(model, nn.CrossEntropyLoss(), tuple(x.shape[1:]), classes, clip_values=(0, 1))
 
 
 def art(name: str, step: float, **settings: Any) -> Attack:

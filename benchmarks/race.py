@@ -2,23 +2,27 @@
 
 passes  survivors and passes on the cases of autoattack.json, which holds AutoAttack's figures
 hard    MNIST images that a MIP solver can break, and most attacks cannot
-time    wall time beside pyautoattack, in one run, on images that the cases do not use
+time    survivors, passes, time and memory beside pyautoattack, on images that tuned nothing
+sweep   the passes of a whole curve, against those of its last point
 """
 
-import argparse
 import json
 import os
 import time
 from pathlib import Path
 
-from common import Counted, load_data, load_model, peer, print_table
+from common import Counted, in_new_process, load_data, load_model, parser_for, peer, print_table
 
 import advgen
 
 TIMED_CASES = [
     ("mnist_cnn_a_adv", "mnist_test", "linf", 0.3),
-    ("cifar10_cnn_a_mix", "cifar10_test", "linf", 2 / 255),
-    ("cifar10_cnn_a_adv", "cifar10_test", "l2", 0.5),
+    ("mnist_madry_tiny", "mnist_test", "linf", 0.28),
+    ("mnist_madry_tiny", "mnist_test", "l2", 0.8),
+    ("cifar10_cnn_a_mix", "cifar10_test", "linf", 3 / 255),
+    ("cifar10_resnet2b", "cifar10_test", "linf", 5 / 255),
+    ("cifar10_cnn_a_adv", "cifar10_test", "l2", 0.3),
+    ("cifar10_resnet2b", "cifar10_test", "l1", 3),
 ]
 
 
@@ -51,36 +55,67 @@ def break_hard_images(attack: str) -> None:
     print_table(["model", f"{attack} breaks", "passes"], rows)
 
 
+def _timed(attack: str | None, case: tuple[str, str, str, float], count: int) -> list[float]:
+    """Survivors, passes and seconds of one of our attacks, or for None of AutoAttack."""
+    name, data, norm, eps = case
+    model, (x, y) = load_model(name), (each[-count:] for each in load_data(data))
+    evaluate, reference = advgen.evaluate, peer("pyautoattack").AutoAttack  # imports are not timed
+    started = time.perf_counter()
+    if attack:
+        spec = {"imperceptibility": {"lp": {"norm": norm, "eps": eps}}}
+        result = evaluate(spec, model, x, y, attack=attack)
+        left, passes = round(result.robust_accuracy * count), result.total_passes
+    else:
+        counted = Counted(model)
+        standard = reference(counted, norm=norm.title(), eps=eps, seed=0)
+        adversarial, _ = standard.run_standard_evaluation(x, y, batch_size=count)
+        left, passes = int((model(adversarial).argmax(1) == y).sum()), counted.passes
+    return [left, passes, time.perf_counter() - started]
+
+
 def compare_time(attack: str, count: int) -> None:
+    def cells(theirs: list[float], ours: list[float]) -> list[str]:
+        return [
+            f"{theirs[0]} / {ours[0]}",
+            f"{theirs[1]:,} / {ours[1]:,} (1/{theirs[1] / ours[1]:.0f})",
+            f"{theirs[2]:.1f} / {ours[2]:.2f} (1/{theirs[2] / ours[2]:.0f})",
+        ]
+
+    rows, totals = [], [[0, 0, 0], [0, 0, 0]]
+    for case in TIMED_CASES:
+        runs = [in_new_process(_timed, each, case, count) for each in (None, attack)]
+        sides, peaks = zip(*runs, strict=True)
+        totals = [[*map(sum, zip(*pair, strict=True))] for pair in zip(totals, sides, strict=True)]
+        name = f"{case[0]}, {case[2]} {case[3]:.3g}"
+        rows.append([name, *cells(*sides), " / ".join(map(str, peaks))])
+    headers = [f"AutoAttack / {attack}", "survivors", "passes", "seconds", "peak MiB"]
+    print_table(headers, [*rows, ["total", *cells(*totals), ""]])
+
+
+def sweep(attack: str, count: int) -> None:
     rows = []
-    for name, data, norm, eps in TIMED_CASES:
-        model = load_model(name)
-        x, y = (each[-count:] for each in load_data(data))
-        started = time.perf_counter()
-        ours = survivors(model, x, y, norm, eps, attack=attack)
-        between = time.perf_counter()
-        reference = peer("pyautoattack").AutoAttack(model, norm=norm.title(), eps=eps, seed=0)
-        adversarial, _ = reference.run_standard_evaluation(x, y, batch_size=count)
-        theirs = int((model(adversarial).argmax(1) == y).sum())
-        seconds = time.perf_counter() - between, between - started
-        rows.append([f"{name}, {norm} {eps:.3g}", theirs, ours, *seconds])
-    rows.append(["total", *(sum(row[column] for row in rows) for column in range(1, 5))])
-    headers = ["case", "AutoAttack leaves", f"{attack} leaves", "its seconds", "ours", "ratio"]
-    shown = [
-        [*row[:3], f"{row[3]:.1f}", f"{row[4]:.2f}", f"1/{row[3] / row[4]:.0f}"] for row in rows
-    ]
-    print_table(headers, shown)
+    for name, data, norm, eps in TIMED_CASES[0], *TIMED_CASES[3:6]:
+        model, (x, y) = load_model(name), (each[-count:] for each in load_data(data))
+        spec = {"imperceptibility": {"lp": {"norm": norm, "eps": eps}}}
+        swept = advgen.evaluate(spec, model, x, y, attack=attack, sweep=8)
+        curve, alone = swept.curves["eps"], []
+        for each in curve["eps"][1:]:
+            spec["imperceptibility"]["lp"]["eps"] = each
+            alone.append(advgen.evaluate(spec, model, x, y, attack=attack))
+        extra = count * (sum(curve["withstood"][1:]) - sum(each.robust_accuracy for each in alone))
+        passes = alone[-1].total_passes, sum(each.total_passes for each in alone)
+        ratios = [f"{swept.total_passes / each:.2f}" for each in passes]
+        rows.append([f"{name}, {norm} {eps:.3g}", *ratios, f"{round(extra):+}"])
+    headers = ["8 bounds up to", "passes / last point's", "/ 8 runs'", "survivors - 8 runs'"]
+    print_table(headers, rows)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("table", choices=["passes", "hard", "time"])
+    parser = parser_for(__doc__, "passes", "hard", "time", "sweep")
     parser.add_argument("--attack", default="race")
-    parser.add_argument("--images", type=int, default=100, help="for each timed case")
+    parser.add_argument("--images", type=int, default=100, help="the last so many of each set")
     arguments = parser.parse_args()
-    if arguments.table == "time":
-        compare_time(arguments.attack, arguments.images)
+    if arguments.table in ("time", "sweep"):
+        {"time": compare_time, "sweep": sweep}[arguments.table](arguments.attack, arguments.images)
     else:
         {"passes": compare_passes, "hard": break_hard_images}[arguments.table](arguments.attack)

@@ -10,7 +10,7 @@ Objective: minimise, for each image x: hinge(F(x'), y) + penalty * size(d)^power
 Source: Carlini and Wagner 2016, Towards Evaluating the Robustness of Neural Networks,
     arXiv:1608.04644
 Differs: It projects onto the box instead of changing variables, and anneals the learning rate.
-Parameters: steps=100, rate=0.02, anneal=0.99, rounds=9, batch_size=0, penalty=1.0, power=2.0,
+Parameters: steps=100, rate=0.1, anneal=0.999, rounds=9, batch_size=0, penalty=1.0, power=2.0,
     confidence=0.0, eps=math.inf
 Generated; do not edit. To regenerate: advgen generate cw-l2
 """
@@ -19,7 +19,7 @@ import argparse
 import math
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
@@ -292,15 +292,35 @@ def afresh(problem: Problem, rows: Rows, optimizer: Optimizer) -> Iterator[None]
     yield
 
 
-def attempt(problem: Problem, rows: Rows, optimizer: Optimizer) -> Iterator[None]:
-    """One whole run, after which `rows.hit` says whether it ever met the goal."""
+class BudgetSpent(Exception):
+    """The next call would pass the limit, so it was not made."""
+
+
+@contextmanager
+def rationed(model: Any, shares: int) -> Iterator[None]:
+    """Within it, a model that has limits allows only one share of what is left."""
+    if not hasattr(model, "left") or math.isinf(model.left()):
+        yield
+        return
+    limits, held = (model.max_queries, model.max_passes), model.left() * (shares - 1) // shares
+    model.max_queries, model.max_passes = (limit - held for limit in limits)
+    try:
+        with suppress(BudgetSpent):
+            yield
+    finally:
+        model.max_queries, model.max_passes = limits
+
+
+def attempt(problem: Problem, rows: Rows, optimizer: Optimizer, to_go: int) -> Iterator[None]:
+    """One of `to_go` runs, after which `rows.ever_met` says whether it ever met the goal."""
 
     def noting(_: Problem, rows: Rows, outcome: Rows) -> None:
-        rows.hit = rows.hit | (outcome.met > 0)
+        rows.ever_met = rows.ever_met | (outcome.met > 0)
         problem.keeper(problem, rows, outcome)
 
-    rows.hit = torch.zeros_like(rows.met, dtype=torch.bool)
-    yield from afresh(replace(problem, keeper=noting), rows, optimizer)
+    rows.ever_met = torch.zeros_like(rows.met, dtype=torch.bool)
+    with rationed(problem.model, to_go):
+        yield from afresh(replace(problem, keeper=noting), rows, optimizer)
 
 
 def penalty_search(
@@ -309,10 +329,10 @@ def penalty_search(
     """Find the heaviest penalty under which the goal is still met: by tens, then by bisection."""
     rows.penalty = torch.ones_like(rows.met)
     rows.light, rows.heavy = torch.zeros_like(rows.met), torch.full_like(rows.met, math.inf)
-    for _ in range(rounds):
-        yield from attempt(problem, rows, optimizer)
-        rows.light = torch.where(rows.hit, rows.penalty, rows.light)
-        rows.heavy = torch.where(rows.hit, rows.heavy, rows.penalty)
+    for to_go in range(rounds, 0, -1):
+        yield from attempt(problem, rows, optimizer, to_go)
+        rows.light = torch.where(rows.ever_met, rows.penalty, rows.light)
+        rows.heavy = torch.where(rows.ever_met, rows.heavy, rows.penalty)
         between = (rows.light * rows.heavy).sqrt()
         rows.penalty = between.clamp(rows.penalty / 10, rows.penalty * 10)
 
@@ -379,8 +399,8 @@ def attack(
     *,
     seed: int = 0,
     steps: int = 100,  # of the optimiser
-    rate: float = 0.02,  # the learning rate
-    anneal: float = 0.99,  # the share of the step size lost by the end
+    rate: float = 0.1,  # the learning rate
+    anneal: float = 0.999,  # the share of the step size lost by the end
     rounds: int = 9,  # of the outer search
     batch_size: int = 0,  # images in one pass; 0 chooses by their size
     penalty: float = 1.0,  # the weight of the distance in the objective

@@ -288,13 +288,15 @@ class SharedProblem(Problem):
         sums: dict[str, Tensor] = {}
         count = 0
         for images in self.feed.batches(self):
-            outcome = self.measure_images(row, images, judge)
-            outcome.met = (outcome.met > 0).float()
-            sums = {
-                name: column.sum(0) + sums.get(name, 0) for name, column in vars(outcome).items()
-            }
+            more = self.sum_outcome(row, images, judge)
+            sums = {name: column + sums.get(name, 0) for name, column in more.items()}
             count += len(images.index)
         return {name: column / count for name, column in sums.items()}
+
+    def sum_outcome(self, row: Rows, images: Rows, judge: Any) -> dict[str, Tensor]:
+        outcome = self.measure_images(row, images, judge)
+        outcome.met = (outcome.met > 0).float()
+        return {name: column.sum(0) for name, column in vars(outcome).items()}
 
     def book(self, passes: int) -> None:
         self.model.queries += passes

@@ -11,7 +11,7 @@ from advgen.ontology import checking
 from advgen.ontology.document import Source
 from advgen.ontology.findings import Finding, SpecError
 from advgen.ontology.spec import Spec
-from advgen.ontology.spelling import Vocabulary
+from advgen.ontology.spelling import Vocabulary, fold
 from advgen.ontology.taxonomy import dimensions
 from advgen.synthesizer.filling import fill, filled_in, with_class_indices, without_names
 from advgen.synthesizer.library import Extensions, Library, load_library
@@ -20,6 +20,8 @@ from advgen.synthesizer.presets import Preset, preset_names, presets
 from advgen.synthesizer.resolver import Choice, Resolver
 from advgen.synthesizer.signatures import INPUTS, REQUIRED, Parameter
 from advgen.synthesizer.situation import Situation, situation_of
+
+LEVELS = {"quick": 0.25, "standard": 1, "thorough": 5}  # aliases of the races
 
 
 class NoPlan(SpecError):
@@ -93,6 +95,8 @@ def read_spec(source: Source | Spec, extensions: Extensions = ()) -> Spec:
 def plans(source: Source | Spec, extensions: Extensions = ()) -> Iterator[Plan]:
     """The plans that fit, best first. Raises NoPlan, with the reason, if there is none."""
     stated, library = with_class_indices(read_spec(source, extensions)), load_library(extensions)
+    if (level := LEVELS.get(fold(stated.attack or ""))) is not None:
+        stated = _at_level(stated, level, extensions)
     candidates: list[Preset | None] = [None]
     named = presets()[preset_names()[stated.attack]] if stated.attack else None
     spec = fill(stated, named.defaults() if named else Spec())
@@ -120,6 +124,26 @@ def plans(source: Source | Spec, extensions: Extensions = ()) -> Iterator[Plan]:
 @lru_cache(maxsize=256)
 def _pins_of(preset: str, library: Library) -> dict[str, Pin]:
     return read_pins(presets()[preset].blocks, library)
+
+
+def _at_level(stated: Spec, level: float, extensions: Extensions) -> Spec:
+    """Where the default is no race, a level is the default with that multiple of its steps."""
+    usual = best_plan(
+        stated.model_copy(update={"attack": None, "blocks": {}, "parameters": {}}), extensions
+    )
+    if usual.provides("racing"):
+        return stated
+    for choice in usual.optimizer.walk():
+        choice.values = {k: v for k, v in choice.values.items() if isinstance(v, int | float | str)}
+        if "steps" in choice.values:
+            choice.values["steps"] = max(1, round(level * choice.values["steps"]))
+    blocks = {"optimizer": usual.optimizer.as_pin()} | stated.blocks
+    pins = {
+        "attack": usual.preset and usual.name,
+        "blocks": blocks,
+        "parameters": stated.parameters,
+    }
+    return usual.spec.model_copy(update=pins)
 
 
 def best_plan(source: Source | Spec, extensions: Extensions = ()) -> Plan:

@@ -24,6 +24,14 @@ SPECS: dict[str, Any] = {
         "attack": "metzen-dynamic",
         "specificity": {"dynamic-target": {"remove": [9]}},
     },
+    "race": "race",
+    "pgd_accelerated": {"attack": "pgd", "blocks": {"reader": "accelerated"}},
+    "fmn_l1": {"attack": "fmn", "imperceptibility": {"lp": {"norm": "l1", "eps": "min"}}},
+    "cgba": "cgba",
+    "di_fgsm": "di-fgsm",
+    "stadv": "stadv",
+    "adversarial_patch": "adversarial-patch",
+    "gd_uap": "gd-uap",
 }
 
 if __name__ == "__main__":

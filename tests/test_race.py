@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracles import Counter, Wrapped, linear, lp, robust
+from oracles import Counter, Wrapped, linear, lp, pixelwise, robust
 
 import advgen
 
@@ -60,3 +60,39 @@ def test_the_random_search_takes_over_where_gradients_mislead():
     breakable = ~robust(model, x, y, "linf", 0.03)
     assert result.success.sum() >= breakable.sum() - 1 > 5
     assert (result.lane == module.LANES.index("random search")).sum() > breakable.sum() / 2
+
+
+@pytest.mark.parametrize(
+    ("spec", "build"),
+    [
+        (lp("linf", 1e-4), linear),
+        (lp("linf", 1e-3), pixelwise),
+        (lp("l2", "min"), linear),
+        (lp("linf", 0.01, scope="universal"), linear),
+        (lp("l0", 1, model_knowledge="label-only", passes=400), linear),
+    ],
+)
+def test_the_three_levels_serve_any_threat_model(spec, build):
+    model, x, y = build(count=4)
+    results = [advgen.evaluate(spec, model, x, y, attack=a) for a in ("quick", None, "standard")]
+    quick, default, standard = (each.passes.sum() for each in results)
+    assert quick <= default == standard
+    assert quick < default or results[0].attacks == ["race-quick"]
+    assert advgen.check(spec | {"task": results[0].spec.chosen("task"), "attack": "thorough"}).valid
+
+
+def test_units_that_are_dead_near_the_image_are_found():
+    """Each pixel counts only beyond a threshold, so near the image there is no gradient to them."""
+    x, y = torch.zeros(8, 1, 8, 8), torch.zeros(8, dtype=torch.long)
+    weights = torch.zeros(1, 8, 8)
+    weights[0, 2, 5] = weights[0, 6, 1] = 10
+
+    def model(images):
+        hidden = ((images - 0.6).relu() * weights).sum((1, 2, 3)) - 0.01 * images.sum((1, 2, 3))
+        return torch.stack([torch.ones_like(hidden), hidden], 1)
+
+    module = advgen.load(lp("l2", 0.8))
+    assert not advgen.load(lp("l2", 0.8, attack="apgd")).attack(model, x, y).success.any()
+    result = module.attack(model, x, y)
+    assert result.success.all()
+    assert module.LANES.index("inward") in result.lane

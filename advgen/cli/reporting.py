@@ -12,10 +12,9 @@ from rich.text import Text
 from advgen.cli.common import console, in_flow, print_json, print_table
 from advgen.evaluation.pictures import as_picture, coloured
 from advgen.evaluation.progress import Progress
-from advgen.evaluation.report.figures import figure_rows
+from advgen.evaluation.report.figures import eps_labels, figure_rows
 from advgen.evaluation.result import Evaluation
 from advgen.evaluation.run_folder import PATCH, PATCHES, REPORT
-from advgen.ontology.spec import in_levels
 
 
 class Bar(Progress):
@@ -69,10 +68,8 @@ def report(result: Evaluation, folder: Path, as_json: bool) -> None:
     rows += figure_rows(*sides)
     if result.bounds:
         curve = content["curves"]["eps"]
-        points = zip(curve["eps"][1:], curve["withstood"][1:], strict=True)
-        rows += [
-            [f"withstood at {in_levels(eps) or f'{eps:.4g}'}", f"{y:.1%}"] for eps, y in points
-        ]
+        points = zip(eps_labels(curve["eps"][1:]), curve["withstood"][1:], strict=True)
+        rows += [[f"withstood at {eps}", f"{share:.1%}"] for eps, share in points]
     rows += [["passes", f"{content['attack_passes']:,}"], ["seconds", f"{result.seconds:.1f}"]]
     print_table(["", "in the context", "outside it"] if len(sides) > 1 else ["", ""], rows)
     for note in result.notes:

@@ -136,6 +136,7 @@ def evaluate(
             setup["tunings"] = [_tuning(recruiter, each, fast, len(fit or data)) for each in plain]
         setup["tunings"] = team.from_first(setup.get("tunings"))
         adversaries = list(map(recruiter.tuned, plain, setup["tunings"]))
+        setup["tunings"] = [each.tuning for each in adversaries]
         if folder and not earlier:
             resuming.begin(folder, setup)
 

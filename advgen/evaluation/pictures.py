@@ -87,7 +87,9 @@ def panels_of(example: Example, class_names: Sequence[str] | None) -> list[tuple
 def class_name(label: int, class_names: Sequence[str] | None) -> str:
     if label < 0:
         return "detected" if label == DETECTED else "NaN"
-    return class_names[label] if class_names and 0 <= label < len(class_names) else f"class {label}"
+    if not class_names or label >= len(class_names):
+        return f"class {label}"
+    return class_names[label].partition(", ")[0]  # of `tabby, tabby cat, n02123045`
 
 
 def as_picture(image: Tensor) -> Image.Image:

@@ -65,7 +65,7 @@ class Recruiter:
 
     def generated(self, stated: Spec) -> Adversary:
         plan = best_plan(stated, self.extensions)
-        self.filled = self.filled or plan.spec
+        self.filled = self.filled or plan.spec.model_copy(update={"attack": None})
         model: torch.nn.Module = self.victim
         searched, traits = self.victim, self.traits
         if "model-basis.surrogate-model" in plan.spec:

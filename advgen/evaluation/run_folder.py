@@ -48,8 +48,9 @@ def save_run(result: "Evaluation", folder: Path) -> Path:
 def write_files(result: "Evaluation", folder: Path) -> None:
     """All but the parts. The results come last, and so mark the run as finished."""
     spec, content = result.spec, result.to_dict()
-    if result.setup["attacks"][1:] == [] and result.adversaries[0].plan:
-        spec = spec.model_copy(update={"attack": result.setup["attacks"][0] or spec.attack})
+    if len(result.adversaries) == 1 and result.adversaries[0].plan:
+        named = result.setup["attacks"][0] or result.stated.attack
+        spec = spec.model_copy(update={"attack": named})
     text = yaml.safe_dump(spec.to_dict(), sort_keys=False, allow_unicode=True)
     generated = [each.source for each in result.adversaries if each.source]
     sources = {f"attack{f'_{n}' * (n > 1)}.py": each for n, each in enumerate(generated, 1)}

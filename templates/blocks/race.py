@@ -81,7 +81,7 @@ def search_heat(proposal: Any, steps: int) -> Heat:
 
 
 def final_heats(problem: Any, rows: Rows, estimator: Estimator) -> list[Heat]:
-    """The gradient lanes; the first starts afresh each time."""
+    """The gradient lanes. One that starts afresh comes first, to show how much luck matters."""
     heats = [
         Heat("restart", margin, descent_lane(estimator, from_pattern, 10), 21),
         Heat("polish", margin, descent_lane(estimator, from_nearest, 15, 0.25), 31),
@@ -93,7 +93,7 @@ def final_heats(problem: Any, rows: Rows, estimator: Estimator) -> list[Heat]:
     # Where all values can go as far as one can, a restart already wakes all that can be woken.
     if problem.distance.size(torch.ones_like(rows.low[:1]), rows[:1]) > 1:
         lane = partial(inward_lane, estimator=estimator)
-        heats.insert(1, Heat("inward", margin, lane, 2 * INWARD_STEPS + 1))
+        heats.insert(0, Heat("inward", margin, lane, 2 * INWARD_STEPS + 1))
     return heats
 
 
@@ -153,7 +153,7 @@ def race(
         rows.tries *= 1 - gained
         worth = float(gained.square().sum()) / len(owners) / heat.cost
         heat.worth = worth if turn < len(heats) else 0.7 * heat.worth + 0.3 * worth
-        if heat is heats[0] or heat.name == "inward":
+        if heat.name in ("inward", "restart") and heat.loss is margin:
             # How much fresh starts differ says how far a lucky one could still go.
             differs = float((leads.relu() - before[owners]).abs().nan_to_num(0, 0).mean())
             spread = differs if not turn else max(differs, 0.5 * spread + 0.5 * differs)

@@ -1,7 +1,9 @@
 """What each figure of a result is called, and how it is shown."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from advgen.ontology.spec import in_levels
 
 SHARE, NUMBER = "{:.1%}", "{:.4g}"
 FIGURES = {
@@ -37,3 +39,10 @@ def figure_rows(*sides: Mapping[str, Any]) -> list[list[str]]:
 def _shown(name: str, form: str, side: Mapping[str, Any]) -> str:
     interval = " to ".join(map(form.format, side.get("intervals", {}).get(name, ())))
     return (form.format(side[name]) + f" ({interval})" * bool(interval)) if name in side else ""
+
+
+def eps_labels(bounds: Sequence[float]) -> list[str]:
+    """In levels of 255 if the largest was stated so."""
+    if in_levels(max(bounds)):
+        return [f"{255 * each:.3g}/255" if each else "0" for each in bounds]
+    return [*map(NUMBER.format, bounds)]

@@ -11,9 +11,9 @@ import jinja2
 from PIL import Image
 
 from advgen.evaluation.pictures import as_png, class_name, panels_of
-from advgen.evaluation.report.figures import figure_rows
+from advgen.evaluation.report.figures import eps_labels, figure_rows
 from advgen.knowledge.frameworks import frameworks
-from advgen.ontology.spec import Spec, in_levels
+from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import dimensions
 from advgen.synthesizer.header import in_words
 
@@ -70,7 +70,7 @@ def _chart(axis: str, curve: dict[str, Any]) -> dict[str, Any]:
         marks = [0, *(10**power for power in range(9) if place(10**power) < 0.9), end]
     else:
         marks = [end * quarter / 4 for quarter in range(5)]
-    labels = [(axis == "eps" and in_levels(mark)) or f"{mark:.4g}" for mark in marks]
+    labels = eps_labels(marks) if axis == "eps" else [f"{mark:,.0f}" for mark in marks]
     return {
         "axis": axis,
         "searched": curve.get("searched", True),

@@ -1,0 +1,394 @@
+"""Spatially transformed adversarial examples (stadv).
+
+Threat model: classification; untargeted; individual; attention (eps 0.3, measure flow); white-box;
+    surrogate-data known; digital
+Strategy: victim-model; surrogate-data used; first-order
+Objective: minimise, for each image x: log_odds(F(x'), y) + stiffness * variation(d), subject to
+    size(d) <= eps
+    where x' = x, read at each pixel's place + d, in [0, 1] and size(d) = ||d||_inf
+    and y = the true label, to be left
+Source: Xiao et al. 2018, Spatially Transformed Adversarial Examples, arXiv:1801.02612
+Differs: The flow is bounded too, and sign steps take the place of L-BFGS.
+Parameters: eps=0.3, decay=0.5, steps=100, step=1.0, anneal=0.97, batch_size=0, stiffness=0.05,
+    early_exit=True
+Generated; do not edit. To regenerate: advgen generate stadv
+"""
+
+import argparse
+import itertools
+import math
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def borrowed(seed: int, *networks: Any) -> Iterator[None]:
+    """Run in eval mode under a private seed, then leave modes and random state as they were."""
+    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
+    modes = {module: module.training for module in modules}
+    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+        try:
+            torch.manual_seed(seed)
+            for module in modes:
+                module.training = False
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+class Rows(SimpleNamespace):
+    """A table of tensors, with one row for each perturbation that is being searched for."""
+
+    def __getitem__(self, which: Any) -> "Rows":
+        return Rows(**{name: column[which] for name, column in vars(self).items()})
+
+
+class Model:
+    """The only path to the network: it counts passes and splits the work to fit in memory."""
+
+    def __init__(self, network: Any, x: Any, *, reader: Any, batch_size: int = 0) -> None:
+        like = next(network.parameters(), x[:1]) if isinstance(network, nn.Module) else x[:1]
+        self.network, self.reader, self.like = network, reader, like.new_empty(0)
+        self.batch_size = batch_size or 1 + 2 ** (19 if like.is_cpu else 23) // x[0][0].numel()
+        self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
+
+    def __call__(self, images: Tensor, index: Tensor) -> Tensor:
+        scores = self.reader(self.network, images.to(self.like, copy=True))
+        self.queries.index_add_(0, index, torch.ones_like(index))
+        self.passes.index_add_(0, index, torch.ones_like(index), alpha=1 + images.requires_grad)
+        return scores
+
+    def in_chunks(self, work: Callable[[Rows], Rows], rows: Rows) -> Rows:
+        parts, start = [], 0
+        while start < len(rows.index):
+            try:
+                parts.append(vars(work(rows[start : start + self.batch_size])))
+                start += self.batch_size
+            except torch.OutOfMemoryError:
+                self.batch_size = min(self.batch_size, len(rows.index)) // 2
+                if not self.batch_size:
+                    raise
+        return Rows(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+    def schedule(self, steps: int) -> Iterator[float]:
+        """An optimiser's progress, from 0 towards 1, at each of its steps."""
+        return (step / steps for step in range(steps))
+
+
+def clip(images: Tensor) -> Tensor:
+    """Into [0, 1]. Unlike `clamp` in some versions of torch, it keeps the gradient at 0 and 1."""
+    clipped = images.detach().clamp(0, 1)
+    return torch.where(clipped == images, images, clipped)
+
+
+def pixel_places(images: Tensor) -> Tensor:
+    """The row and the column of each pixel: (1, 2, H, W)."""
+    spans = [torch.arange(side, device=images.device) for side in images.shape[2:]]
+    return torch.stack(torch.meshgrid(spans, indexing="ij"))[None].to(images.dtype)
+
+
+def looked_up(table: Tensor, places: Tensor) -> Tensor:
+    """A table (N, C, *sides), interpolated linearly at places (N, len(sides), H, W).
+
+    Unlike `grid_sample`, it is exact at whole places and has second derivatives.
+    """
+    axes: list[list[tuple[Tensor, Tensor]]] = []
+    for place, side in zip(places.flatten(2).split(1, 1), table.shape[2:], strict=True):
+        inside = place.where((place >= 0) & (place <= side - 1), place.detach().clamp(0, side - 1))
+        below = inside.detach().long().clamp(0, max(side - 2, 0))
+        stride = table.shape[3 + len(axes) :].numel()
+        above = (below + 1).clamp(max=side - 1)
+        axes.append([(below * stride, 1 - (inside - below)), (above * stride, inside - below)])
+    values, found = table.flatten(2), table.new_zeros(())
+    for corner in itertools.product(*axes):
+        index, weight = corner[0]
+        for offset, share in corner[1:]:
+            index, weight = index + offset, weight * share
+        found = found + weight * values.gather(2, index.expand(*table.shape[:2], -1))
+    return found.unflatten(2, places.shape[2:])
+
+
+class FlowField:
+    """Each pixel takes the colour at a place nearby; delta is the way there, down and right."""
+
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        far = x.new_full((len(x), 2, *x.shape[2:]), max(x.shape[2:]))
+        return -far, far
+
+    def render(self, x: Tensor, delta: Tensor) -> Tensor:
+        return clip(looked_up(x, pixel_places(x) + delta))
+
+
+class Linf:
+    def size(self, delta: Tensor, rows: Rows) -> Tensor:
+        return delta.abs().amax((1, 2, 3))
+
+    def project(self, delta: Tensor, rows: Rows) -> Tensor:
+        return delta.minimum(rows.radius).maximum(-rows.radius).clamp_(rows.low, rows.high)
+
+    def steepest(self, gradient: Tensor, delta: Tensor, rows: Rows) -> Tensor:
+        return gradient.sign().neg_()
+
+
+Space = FlowField
+Distance = Linf
+Loss = Callable[[Tensor, Rows], Tensor]
+Target = Callable[["Problem", Rows], Rows]
+Objective = Callable[["Problem", Rows, Tensor], Rows]
+Estimator = Callable[["Problem", Rows, Tensor], Rows]
+Keeper = Callable[["Problem", Rows, Rows], None]
+Optimizer = Callable[["Problem", Rows], Iterator[None]]
+
+
+@dataclass(kw_only=True)
+class Problem:
+    """Individual scope: each image gets a perturbation of its own."""
+
+    x: Any
+    y: Any
+    model: Model
+    target: Target
+    objective: Objective
+    loss: Loss
+    criterion: Loss  # above 0 the goal is met; at 1 nothing is left to gain
+    space: Space
+    distance: Distance
+    keeper: Keeper
+    eps: float = math.inf
+
+    def load(self, index: Tensor) -> Rows:
+        """Some images, on the model's device, with the labels to aim at."""
+        x = self.x[index].to(self.model.like.device, torch.float32)
+        if x.ndim != 4 or not 0 <= x.min() <= x.max() <= 1:
+            raise ValueError("x must be NCHW in [0, 1]: divide by 255, and normalise in the model")
+        rows = Rows(x=x, index=index.to(x.device))
+        return Rows(**vars(rows), **vars(self.target(self, rows)))
+
+    def predict(self, rows: Rows) -> Tensor:
+        return self.model.in_chunks(lambda r: Rows(y=self.model(r.x, r.index).max(1)[1]), rows).y
+
+    def judge(self, rows: Rows) -> Rows:
+        return self.objective(self, rows, self.space.render(rows.x, rows.delta))
+
+    def measure(self, rows: Rows, delta: Tensor, judge: Any = None) -> Rows:
+        """The outcome (`loss`, `met`) of a perturbation."""
+        outcome = self.model.in_chunks(judge or self.judge, Rows(**vars(rows) | {"delta": delta}))
+        return Rows(**vars(outcome), delta=delta)
+
+    def evaluate(self, rows: Rows, delta: Tensor, estimator: Estimator | None = None) -> Rows:
+        """Measure an admissible perturbation, and keep it where it is the best so far."""
+        outcome = estimator(self, rows, delta) if estimator else self.measure(rows, delta)
+        self.keeper(self, rows, outcome)
+        return outcome
+
+    def search(self, rows: Rows, optimizer: Optimizer) -> Rows:
+        """Each row's best point. Between two steps of the optimiser, finished rows are dropped."""
+        rows.slot = torch.arange(len(rows.low), device=rows.low.device)
+        rows.best, rows.done = torch.zeros_like(rows.low), rows.slot < 0
+        rows.met = rows.low.new_full(rows.slot.shape, -math.inf)
+        rows.radius = torch.full_like(rows.met, self.eps).view(-1, 1, 1, 1)
+        delta, met = rows.best.clone(), rows.met.clone()
+        for _ in optimizer(self, rows):
+            if rows.done.any():
+                if rows.done.all():
+                    break
+                delta[rows.slot], met[rows.slot] = rows.best, rows.met
+                vars(rows).update(vars(rows[(~rows.done).nonzero()[:, 0]]))
+        delta[rows.slot], met[rows.slot] = rows.best, rows.met
+        return Rows(delta=delta, success=met > 0)
+
+    def solve(self, optimizer: Optimizer) -> Rows:
+        rows = self.load(torch.arange(len(self.x), device="cpu"))
+        x, (rows.low, rows.high) = rows.x, self.space.bounds(rows.x)
+        found = self.search(rows, optimizer)
+        found.adversarial = self.space.render(x, found.delta)
+        found.queries, found.passes = self.model.queries, self.model.passes
+        return Rows(**{name: column.to(self.x.device) for name, column in vars(found).items()})
+
+
+def prediction_in(output: Any) -> Any:
+    """The scores or labels among all that a network returns."""
+    if isinstance(output, Mapping):
+        output = output["logits" if "logits" in output else "out"]
+    is_bundle = isinstance(output, tuple) and getattr(output[0], "ndim", 0) > 0
+    return output[0] if is_bundle else getattr(output, "logits", output)
+
+
+def read_scores(network: Any, images: Tensor) -> Tensor:
+    """The network's scores as (N, classes, H, W): a class label is a one-pixel label map."""
+    output = prediction_in(network(images))
+    scores = torch.as_tensor(output, dtype=torch.float32, device=images.device)
+    scores = scores.reshape(len(images), -1, *(scores.shape[2:] or (1, 1)))
+    return scores if scores.shape[1] > 1 else torch.cat([0 * scores, scores], 1)
+
+
+def untargeted(problem: Problem, rows: Rows) -> Rows:
+    """Away from the true labels; without any, away from the clean prediction."""
+    y = problem.predict(rows) if problem.y is None else problem.y[rows.index.cpu()]
+    labels = y.to(rows.index).reshape(len(y), *(y.shape[-2:] if y.ndim > 2 else (1, 1)))
+    ones = torch.ones_like(labels, dtype=torch.float32)
+    return Rows(labels=labels, sign=ones, weight=ones)
+
+
+def smooth_flow(
+    problem: Problem, rows: Rows, images: Tensor, *, objective: Objective, stiffness: float = 0.05
+) -> Rows:
+    """Adds the mean distance between the flows of neighbouring pixels."""
+    outcome = objective(problem, rows, images)
+    for axis in 2, 3:
+        apart = (rows.delta.diff(dim=axis).square().sum(1) + 1e-8).sqrt()
+        outcome.loss = outcome.loss + stiffness * apart.sum((1, 2)) / rows.delta[0, 0].numel()
+    return outcome
+
+
+def specificity(problem: Problem, rows: Rows, images: Tensor) -> Rows:
+    scores = problem.model(images, rows.index)
+    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
+    return Rows(loss=loss, met=problem.criterion(scores.detach(), rows))
+
+
+def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    labels = rows.labels[:, None]
+    return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
+
+
+def log_odds(scores: Tensor, rows: Rows) -> Tensor:
+    """Its gradient points where that of cross-entropy does, but never vanishes."""
+    own, rivals = own_and_rivals(scores, rows)
+    return rows.sign * (own - rivals.logsumexp(1))
+
+
+def label_met(scores: Tensor, rows: Rows) -> Tensor:
+    """One where the label meets the goal by more than rounding could undo. NaN never does."""
+    own, rivals = own_and_rivals(scores, rows)
+    return (rows.sign * (own - rivals.amax(1)) < -1e-5 * own.abs()).float().flatten()
+
+
+def choose(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Row by row: `new` where the condition holds, else `old`."""
+    return torch.where(condition.view(-1, *[1] * (old.ndim - 1)), new, old)
+
+
+def keep_strongest(problem: Problem, rows: Rows, outcome: Rows, *, early_exit: bool = True) -> None:
+    """Keep the latest point that meets the goal best; a row that meets all of it is finished."""
+    rows.best = choose(outcome.met >= rows.met, outcome.delta, rows.best)
+    rows.met = torch.maximum(rows.met, outcome.met)
+    rows.done = (rows.met >= 1) & early_exit
+
+
+def descend(
+    problem: Problem,
+    rows: Rows,
+    *,
+    start: Callable[[Problem, Rows], Tensor],
+    estimator: Estimator,
+    steps: int = 40,
+    step: float = 0.25,
+    anneal: float = 0.0,
+) -> Iterator[None]:
+    """Projected steepest descent, in steps of `step` radii that lose the share `anneal`."""
+    rows.delta = start(problem, rows)
+    for progress in problem.model.schedule(steps):
+        gradient = problem.evaluate(rows, rows.delta, estimator).gradient
+        length = rows.radius * step * (1 - anneal * math.sin(progress * math.pi / 2) ** 2)
+        direction = problem.distance.steepest(gradient, rows.delta, rows)
+        rows.delta = problem.distance.project(rows.delta.addcmul(length, direction), rows)
+        yield
+    problem.evaluate(rows, rows.delta)
+
+
+def random_start(problem: Problem, rows: Rows) -> Tensor:
+    direction = problem.distance.steepest(torch.randn_like(rows.low), rows.best, rows)
+    return problem.distance.project(rows.radius * torch.rand_like(rows.low) * direction, rows)
+
+
+def momentum(
+    problem: Problem, rows: Rows, delta: Tensor, *, estimator: Estimator, decay: float = 1.0
+) -> Rows:
+    """A running sum of gradients, each scaled to the same mean size."""
+    outcome = estimator(problem, rows, delta)
+    size = outcome.gradient.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-37)
+    rows.velocity = outcome.gradient / size + decay * getattr(rows, "velocity", 0)
+    outcome.gradient = rows.velocity
+    return outcome
+
+
+def differentiate(problem: Problem, rows: Rows) -> Rows:
+    with torch.enable_grad():
+        rows.delta = rows.delta.detach().requires_grad_()
+        outcome = problem.judge(rows)
+        (gradient,) = torch.autograd.grad(outcome.loss.sum(), rows.delta)
+    return Rows(
+        loss=outcome.loss.detach(), met=outcome.met, gradient=gradient.nan_to_num(0, 1e9, -1e9)
+    )
+
+
+def backprop(problem: Problem, rows: Rows, delta: Tensor) -> Rows:
+    return problem.measure(rows, delta, lambda chunk: differentiate(problem, chunk))
+
+
+def main(attack: Callable[..., Any]) -> None:
+    parser = argparse.ArgumentParser(description="Attack the (x, y) that torch.save put in DATA.")
+    for name in "--model", "--data", "--out":
+        parser.add_argument(name, required=True, help="module:factory" * (name == "--model"))
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
+    model = pkgutil.resolve_name(args.model)().to(args.device)
+    result = attack(model, *torch.load(args.data, map_location="cpu", weights_only=True))
+    torch.save(result.adversarial, args.out)
+    print(f"The goal is met on {result.success.sum()} of {len(result.success)} images.")
+
+
+def attack(
+    model: Any,
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    seed: int = 0,
+    eps: float = 0.3,  # the bound on the distance; images are in [0, 1]
+    decay: float = 0.5,  # of the momentum, at each step
+    steps: int = 100,  # of the optimiser
+    step: float = 1.0,  # the step size, as a share of eps
+    anneal: float = 0.97,  # the share of the step size lost by the end
+    batch_size: int = 0,  # images in one pass; 0 chooses by their size
+    stiffness: float = 0.05,  # the weight of the flow's total variation
+    early_exit: bool = True,  # stop on an image once the goal is met
+) -> Rows:
+    """For each image: `adversarial`, `delta`, `success`, `queries` and `passes`."""
+    with borrowed(seed, model):
+        problem = Problem(
+            x=x,
+            y=y,
+            model=Model(network=model, x=x, reader=read_scores, batch_size=batch_size),
+            target=untargeted,
+            objective=partial(smooth_flow, objective=specificity, stiffness=stiffness),
+            loss=log_odds,
+            criterion=label_met,
+            space=FlowField(),
+            distance=Linf(),
+            keeper=partial(keep_strongest, early_exit=early_exit),
+            eps=eps,
+        )
+        optimizer = partial(
+            descend,
+            start=random_start,
+            estimator=partial(momentum, estimator=backprop, decay=decay),
+            steps=steps,
+            step=step,
+            anneal=anneal,
+        )
+        return problem.solve(optimizer)
+
+
+if __name__ == "__main__":
+    main(attack)
