@@ -168,7 +168,7 @@ def test_an_infinite_gradient_at_a_black_pixel_spoils_nothing(norm):
 
 
 def test_a_nan_output_is_never_a_success():
-    model, x, y = linear(count=8)
+    model, x, _ = linear(count=8)
     fragile = Wrapped(model, lambda model, z: model(z) + 0 * (z[:, :1, 0, 0] - 0.01).log())
     x[:, 0, 0, 0] = 0.02
 

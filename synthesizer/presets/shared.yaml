@@ -31,7 +31,7 @@ metzen-dynamic:
     scope: universal
     imperceptibility: {lp: {norm: linf, eps: 10/255}}
     data-knowledge: training-data
-  blocks: &editing
+  blocks:
     <<: *street
     optimizer: {latent-adam: {steps: 1000}}
     space: strips
@@ -50,7 +50,11 @@ confusion:
     scope: universal
     imperceptibility: {lp: {norm: linf, eps: 10/255}}
     data-knowledge: training-data
-  blocks: *editing
+  blocks:
+    <<: *street
+    optimizer: {latent-adam: {steps: 1000, step: 0.3}}
+    space: tiled
+    feed: [jittered, {pooled: {emphasis: 0.2}}]
 
 universal:
   title: Universal perturbation by Adam on a bounded loss
