@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from common import load_data, load_model, print_table
+from common import load_data, load_model, peer, print_table
 from gradient import QUIET, Attack, adv_lib, art, foolbox, torchattacks
 from torch import Tensor, nn
 
@@ -21,7 +21,7 @@ CASES = {  # model, data, images, steps
     "resnet18": (RESNET, "imagenet_100", 16, 20),
     "resnet18, one image": (RESNET, "imagenet_100", 1, 40),
     "vit": (VIT, "imagenet_100", 4, 10),
-    "espnet": ("camvid_espnet", "camvid_test20", 2, 20),
+    "espnet": ("camvid_espnet", "camvid_test20", 4, 40),
 }
 EPS = 1 / 255
 
@@ -80,13 +80,11 @@ def measure(case: str) -> list[list[Any]]:
         ours = {each.__name__: partial(each, attack, steps) for each in (module, evaluate)}
         seconds, left = {}, {}
         for who, run in (ours | peers(attack, steps, y.ndim > 1)).items():
-            times = []
-            for _ in range(2):
-                started = time.perf_counter()
-                adversarial = run(model, x, y, EPS).detach()
-                times.append(time.perf_counter() - started)
+            started = time.perf_counter()
+            adversarial = run(model, x, y, EPS).detach()
+            seconds[who] = time.perf_counter() - started
             with torch.no_grad():
-                seconds[who], left[who] = min(times), (model(adversarial).argmax(1) == y).double()
+                left[who] = (model(adversarial).argmax(1) == y).double()
         best = min(seconds.keys() - ours, key=seconds.__getitem__)
         ratios = [f"{seconds[best] / seconds[who]:.2f}x" for who in ours]
         kept = " / ".join(f"{left[who].mean():.0%}" for who in (best, *ours))
@@ -96,6 +94,9 @@ def measure(case: str) -> list[list[Any]]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    for library in "torchattacks", "foolbox", "art.attacks.evasion", "adv_lib.attacks":
+        peer(library)  # imports are not timed
+    advgen.evaluate("fgsm", nn.Flatten(), torch.rand(2, 1, 2, 2))
     parser.add_argument("cases", nargs="*", help=f"some of {list(CASES)}")
 
     headers = ["model", "attack", "fastest peer", "module", "evaluate", "still right"]

@@ -646,8 +646,9 @@ def race(
     yield
 
     heats = [*final_heats(problem, rows, estimator), blind]
-    if problem.distance.size(torch.ones_like(rows.low[:1]), rows[:1]) >= rows.low[0].numel():
-        effort *= 3  # an L1 ball has a local optimum at every few values that can be chosen
+    # An L1 ball has a local optimum for every choice of a few values, so luck matters more.
+    is_rugged = bool(problem.distance.size(rows.low[:1] * 0 + 1, rows[:1]) >= rows.low[0].numel())
+    effort *= 3 if is_rugged else 1
     started, most = model.spent, 4 * effort * max(len(rows.lead), FEWEST)
     rows.tries, spread = torch.zeros_like(rows.lead), math.inf
     for turn in itertools.count():
@@ -662,7 +663,8 @@ def race(
         count = min(max(len(rows.lead) // 3, 16), int(allowance // heat.cost))
         # An image's next lanes are ever less likely to break it.
         upcoming = rows.tries[:, None] + torch.arange(1, 9, device=rows.tries.device)
-        distance = (rows.lead[:, None].abs() * upcoming).flatten()
+        blur = spread / 4 if is_rugged and turn else 0  # so that no one image takes it all
+        distance = ((rows.lead[:, None].abs() + blur) * upcoming).flatten()
         chosen = distance.argsort()[: max(count, 0)]
         owners = chosen[distance[chosen] < persistence**2 * spread] // 8
         if not len(owners):

@@ -84,7 +84,9 @@ class Auditor:
         if not any(each.plan for each in self.adversaries):
             return
         doubts = []
-        if self.uses_gradients and self._falls_without_bound("bim", x):
+        # Pixels that fell within the bound would fall without it, and a pass over a map is dear.
+        has_fallen = self.is_dense and bool((shard.attacked != shard.clean).float().mean() > 0.05)
+        if has_fallen or (self.uses_gradients and self._falls_without_bound("bim", x)):
             shard.checks.append(Check(UNBOUNDED, "passed", "Without a bound, the model is fooled."))
         elif self._falls_without_bound("square", x):
             doubts += [(UNBOUNDED, "Gradients fail even without a bound")] * self.uses_gradients
@@ -134,7 +136,7 @@ class Auditor:
         is_linf = stated.get("norm") == "linf" and stated["eps"] not in ("min", 0)
         eps, steps = stated["eps"] if is_linf else DEFAULT_EPS["linf"], 1 if self.is_dense else 4
         white = self._probe("bim", x, eps, steps=steps, step=1 / steps, early_exit=False)
-        black = self._probe("square", x, eps, steps=5 * steps, early_exit=False)
+        black = self._probe("square", x, eps, steps=2 if self.is_dense else 20, early_exit=False)
         clean, *attacked = (
             self.victim.in_batches(each, self.victim)
             for each in (x, white.adversarial, black.adversarial)

@@ -45,8 +45,8 @@ class Tuned(nn.Module):
             return self.network(images.to(memory_format=self.layout))
 
 
-def trial_pass(reader: Reader, network: Any, images: Tensor) -> Rows:
-    """`scores`, a `gradient`, and the `seconds` that the faster of two such passes took."""
+def trial_pass(reader: Reader, network: Any, images: Tensor, enough: float = math.inf) -> Rows:
+    """`scores`, a `gradient`, and `seconds`. A first pass may be slow, so it gets a second try."""
     seconds = math.inf
     for _ in range(2):
         started = time.perf_counter()
@@ -56,6 +56,8 @@ def trial_pass(reader: Reader, network: Any, images: Tensor) -> Rows:
             (gradient,) = torch.autograd.grad((scores[:, 0] - scores.mean(1)).sum(), point)
         gradient = gradient.cpu()  # which waits for the device
         seconds = min(seconds, time.perf_counter() - started)
+        if seconds < enough:
+            break
     return Rows(scores=scores.detach(), gradient=gradient.flatten(1), seconds=seconds)
 
 
@@ -86,36 +88,43 @@ def choose_tuning(
     is_large = images[0, 0].numel() * sum(each.numel() for each in network.parameters()) > 1e9
     foldable = any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
     convolves = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
-    changes = ["folded"] * foldable + ["channels-last"] * (convolves and is_large)
-    changes += ["bfloat16"] * (may_round and is_large and has_fast_bfloat16(images.device))
-    if not changes:
+    exact = ["folded"] * foldable + ["channels-last"] * (convolves and is_large)
+    may_round = may_round and is_large and has_fast_bfloat16(images.device)
+    if not exact and not may_round:
         return "none"
     sample = images[: 1 + 2**13 // images[0, 0].numel()]
     plain = trial_pass(reader, network, sample)
 
-    def seconds_with(changes: list[str]) -> float:
+    def seconds_with(changes: list[str], enough: float) -> float:
         try:
-            tuned = trial_pass(reader, Tuned(network, sample, "+".join(changes)), sample)
+            tuned = trial_pass(reader, Tuned(network, sample, "+".join(changes)), sample, enough)
         except Exception:  # a network may resist copying, a new layout or compiling in any way
             return math.inf
         return tuned.seconds if is_faithful(tuned, plain, "bfloat16" in changes) else math.inf
 
-    chosen: list[str] = []
-    seconds = plain.seconds
-    for change in changes:
-        if (taken := seconds_with([*chosen, change])) < 2 * seconds + 0.02:
-            chosen, seconds = [*chosen, change], taken
-    is_long = gradients * seconds / len(sample) > 1800  # compiling takes minutes
-    if is_long and seconds_with([*chosen, "compiled"]) < 0.8 * seconds:
-        chosen.append("compiled")
+    def will_do(changes: list[str]) -> bool:
+        limit = 2 * plain.seconds + 0.02
+        return seconds_with(changes, limit) < limit
+
+    choices = [exact, *([each] for each in exact if len(exact) > 1)]
+    chosen = next((each for each in choices if each and will_do(each)), [])
+    # Only now, since rounding's wider tolerance could hide a fold that is wrong.
+    chosen += ["bfloat16"] * (may_round and will_do([*chosen, "bfloat16"]))
+    if chosen and gradients * plain.seconds / len(sample) > 3600:  # compiling takes minutes
+        is_faster = seconds_with([*chosen, "compiled"], 0) < 0.8 * seconds_with(chosen, 0)
+        chosen += ["compiled"] * is_faster
     return "+".join(chosen) or "none"
 
 
 class Accelerated:
     """Reads a tuned copy. In reduced precision, close calls are left to the network itself."""
 
-    def __init__(self, *, reader: Reader, tuning: str = "auto") -> None:
+    def __init__(
+        self, y: Any = None, *, reader: Reader, tuning: str = "auto", untargeted: bool = False
+    ) -> None:
         self.reader, self.tuning = reader, tuning
+        # To leave a label, a close call between two classes that are no label does not matter.
+        self.labels = y if untargeted and isinstance(y, Tensor) else None
         self.tuned: Any = None
         self.error: float | None = None
 
@@ -136,8 +145,10 @@ class Accelerated:
             with torch.no_grad():
                 exact = self.reader(network, images[:4].clone())
                 self.error = float((exact - scores[:4]).abs().max())
-        best = scores.detach().flatten(1).topk(2).values
-        close = (best[:, 0] - best[:, 1] <= 3 * self.error).nonzero()[:, 0]
+        rough = scores.detach().flatten(1)
+        near = rough >= rough.amax(1, keepdim=True) - 3 * self.error
+        at_stake = near if self.labels is None else near[:, self.labels.to(near.device).flatten()]
+        close = ((near.sum(1) > 1) & at_stake.any(1)).nonzero()[:, 0]
         if not len(close):
             return scores
         return scores.index_copy(0, close, self.reader(network, images[close]))
