@@ -2,7 +2,7 @@
 
 passes  survivors and passes on the cases of autoattack.json, which holds AutoAttack's figures
 hard    MNIST images that a MIP solver can break, and most attacks cannot
-time    survivors, passes, time and memory beside pyautoattack, on images that tuned nothing
+time    survivors, passes, time and memory beside pyautoattack, on other images and bounds
 sweep   the passes of a whole curve, against those of its last point
 """
 
