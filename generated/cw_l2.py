@@ -10,7 +10,7 @@ Objective: minimise, for each image x: hinge(F(x'), y) + penalty * size(d)^power
 Source: Carlini and Wagner 2016, Towards Evaluating the Robustness of Neural Networks,
     arXiv:1608.04644
 Differs: It projects onto the box instead of changing variables, and anneals the learning rate.
-Parameters: steps=100, rate=0.1, anneal=0.999, rounds=9, batch_size=0, penalty=1.0, power=2.0,
+Parameters: steps=100, rate=0.03, anneal=0.999, rounds=9, batch_size=0, penalty=1.0, power=2.0,
     confidence=0.0, eps=math.inf
 Generated; do not edit. To regenerate: advgen generate cw-l2
 """
@@ -399,7 +399,7 @@ def attack(
     *,
     seed: int = 0,
     steps: int = 100,  # of the optimiser
-    rate: float = 0.1,  # the learning rate
+    rate: float = 0.03,  # the learning rate
     anneal: float = 0.999,  # the share of the step size lost by the end
     rounds: int = 9,  # of the outer search
     batch_size: int = 0,  # images in one pass; 0 chooses by their size

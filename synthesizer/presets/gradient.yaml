@@ -52,7 +52,7 @@ cw-l2:
   differs: It projects onto the box instead of changing variables, and anneals the learning rate.
   spec: {imperceptibility: {lp: {norm: l2, eps: min}}}
   blocks:
-    optimizer: [penalty-search, {adam: {steps: 100, rate: 0.1, anneal: 0.999}}]
+    optimizer: [penalty-search, {adam: {steps: 100, rate: 0.03, anneal: 0.999}}]
     objective: {penalised: {power: 2}}
     loss: hinge
     estimator: backprop
