@@ -214,7 +214,7 @@ def test_a_hugging_face_segmenter_on_images_and_masks(tmp_path, photo):
     photo.convert("L").point(lambda value: value % 3).save(tmp_path / "masks/a.png")
     model = load_model(f"hf:{tmp_path / 'net'}")
     data = load_data(tmp_path / "photos", model=model, masks=tmp_path / "masks")
-    result = advgen.evaluate(lp("linf", 0.1), model, data, attack="fgsm")
+    result = advgen.evaluate(lp("linf", 0.1), model, data, attack="fgsm", allow_chance=True)
     assert result.adversarial.shape == (1, 3, 32, 32) and model.class_names is None
     assert result.robust_accuracy < result.clean_accuracy
 
