@@ -57,8 +57,8 @@ class Auditor:
     def review(self, shard: Shard, seed: int) -> None:
         """Adds its checks to the shard."""
         survivors = shard.survivors()
-        if is_minimal(self.spec):
-            survivors = (shard.size > 0).nonzero()[:, 0] if not len(survivors) else survivors
+        if is_minimal(self.spec) and not len(survivors):
+            survivors = (shard.size > 0).nonzero()[:, 0]
         if self.may_probe and len(survivors):
             sample = self._nearest(shard, survivors)
             self._check_gradients(shard, shard.x[sample], seed)
@@ -151,15 +151,19 @@ class Auditor:
         wins = (by_chance < by_gradient - 1e-3 * lead(clean)) & (by_gradient > 0)
         return bool(wins.float().mean() >= 0.5)
 
+    def _finish_race(self, shard: Shard, seed: int) -> Check:
+        check = _race_converged(shard)
+        if check.status == "passed" or self.is_chosen:
+            return check
+        attack_shard(self.observer, shard, self.adversaries[0], seed + 1)
+        if (check := _race_converged(shard)).status == "failed":
+            return check
+        detail = "Images were still falling when the race ended, so it ran again."
+        return Check(CONVERGED, "remedied", detail)
+
     def _check_convergence(self, shard: Shard, sample: Tensor, seed: int) -> None:
         if self.is_race:
-            check = _race_converged(shard)
-            if check.status == "failed" and not self.is_chosen:
-                attack_shard(self.observer, shard, self.adversaries[0], seed + 1)
-                detail = "Images were still falling when the race ended, so it ran again."
-                check = _race_converged(shard)
-                check = check if check.status == "failed" else Check(CONVERGED, "remedied", detail)
-            shard.checks.append(check)
+            shard.checks.append(self._finish_race(shard, seed))
             return
         with suppress(NoPlan):
             spec = unpinned(self.spec).model_copy(update={"attack": "apgd"})

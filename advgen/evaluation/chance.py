@@ -21,11 +21,8 @@ def above_chance(spec: Spec, shard: Shard, classes: int | None) -> Check:
         is_chance = low <= chance + 0.01 and high < chance + 0.45 * (1 - chance)
     if not is_chance:
         return Check(NAME, "passed", "Nothing suggests that the labels mismatch the outputs.")
-    commonest = [clean[y == label].mode().values for label in y.unique()]
-    regular = sum(
-        int((clean[y == label] == usual).sum())
-        for label, usual in zip(y.unique(), commonest, strict=True)
-    )
+    predictions = (clean[y == label] for label in y.unique())
+    regular = sum(int((each == each.mode().values).sum()) for each in predictions)
     if len(clean.unique()) == 1:
         cause = "It gives one class for everything: check its weights, and --mean and --std."
     elif regular > 0.6 * len(y):

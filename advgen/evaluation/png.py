@@ -102,8 +102,8 @@ def _rounded(
     spec, clean = observer.spec, observer.victim.predict(x)
     goal = goal_of(spec, observer.victim, x, clean if y is None else y, clean, index)
     best, predicted = torch.zeros_like(x, dtype=torch.uint8), clean.clone()
-    met, size = torch.full((2, len(x)), -math.inf, dtype=torch.float64, device="cpu")
-    size.fill_(math.nan)
+    met = torch.full_like(index, -math.inf, dtype=torch.float64)
+    size = torch.full_like(met, math.nan)
     for levels in _candidates(spec, x, found):
         rows = (size.isnan() | (search & (met <= SUCCESS_SHARE))).nonzero()[:, 0]
         if not len(rows):

@@ -80,6 +80,11 @@ def search_heat(proposal: Any, steps: int) -> Heat:
     return Heat("random search", margin, lane, steps + 1)
 
 
+def size_of_ones(problem: Any, rows: Rows) -> float:
+    """Of a change of one in every value: 1 under Linf, and the number of values under L1."""
+    return float(problem.distance.size(torch.ones_like(rows.low[:1]), rows[:1]))
+
+
 def final_heats(problem: Any, rows: Rows, estimator: Estimator) -> list[Heat]:
     """The gradient lanes. One that starts afresh comes first, to show how much luck matters."""
     heats = [
@@ -91,7 +96,7 @@ def final_heats(problem: Any, rows: Rows, estimator: Estimator) -> list[Heat]:
         Heat("restart", duel_margin, descent_lane(estimator, from_pattern, 8), 17),
     ]
     # Where all values can go as far as one can, a restart already wakes all that can be woken.
-    if problem.distance.size(torch.ones_like(rows.low[:1]), rows[:1]) > 1:
+    if size_of_ones(problem, rows) > 1:
         lane = partial(inward_lane, estimator=estimator)
         heats.insert(0, Heat("inward", margin, lane, 2 * INWARD_STEPS + 1))
     return heats
@@ -126,7 +131,7 @@ def race(
 
     heats = [*final_heats(problem, rows, estimator), blind]
     # An L1 ball has a local optimum for every choice of a few values, so luck matters more.
-    is_rugged = bool(problem.distance.size(rows.low[:1] * 0 + 1, rows[:1]) >= rows.low[0].numel())
+    is_rugged = size_of_ones(problem, rows) >= rows.low[0].numel()
     effort *= 3 if is_rugged else 1
     started, most = model.spent, 4 * effort * max(len(rows.lead), FEWEST)
     rows.tries, spread = torch.zeros_like(rows.lead), math.inf
