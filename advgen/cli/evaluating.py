@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from advgen.cli import gate
 from advgen.cli.common import (
-    NEGATIVE_VERDICT,
     AsJson,
     ExtensionFiles,
     SpecArgument,
@@ -77,7 +77,7 @@ def evaluate(
     extensions: ExtensionFiles = None,
     out: RunFolder = None,
     fail_under: Annotated[
-        Text, _option(RUN, "Exit with 1 if accuracy under attack is below this: 0.4 or 40%.")
+        Text, _option(RUN, "Exit with 1 if the model withstands less of the goal: 0.4 or 40%.")
     ] = None,
     png: Annotated[bool, _option(RUN, "Also store the images as checked PNGs.", "--png")] = False,
     fast: Annotated[bool, _option(RUN, "Search on a tuned copy of the model.")] = True,
@@ -93,7 +93,7 @@ def evaluate(
 
     with refusing_bad_input(as_json):
         # Both before the seconds that torch takes to load.
-        stated, least = read_spec(spec, extensions or ()), _share(fail_under)
+        stated, least = read_spec(spec, extensions or ()), gate.read_share(fail_under)
 
         from advgen.cli.reporting import progress_bar, report
         from advgen.evaluation import evaluate as evaluation
@@ -146,12 +146,8 @@ def evaluate(
         if not team.is_first:
             return
         report(result, folder, as_json)
-    if least is not None and (result.withheld or result.robust_accuracy < least):
-        found = "is not vouched for" if result.withheld else f"is {result.robust_accuracy:.2%}"
-        typer.secho(
-            f"Accuracy under attack {found}, and must reach {least:.2%}.", err=True, fg="red"
-        )
-        raise typer.Exit(NEGATIVE_VERDICT)
+    if least is not None:
+        gate.enforce(result, least)
 
 
 def demo(
@@ -182,18 +178,6 @@ def _command(arguments: dict[str, Any]) -> list[str]:
         for each in value if isinstance(value, list) else [value] * bool(value):
             words += [flag] if each is True else [flag, str(each)]
     return words
-
-
-def _share(text: str | None) -> float | None:
-    if text is None:
-        return None
-    try:
-        share = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
-    except ValueError:
-        share = -1
-    if not 0 <= share <= 1:
-        raise ValueError(f"--fail-under takes a share, such as 0.4 or 40%, not {text!r}")
-    return share
 
 
 def _with_weights(kind: str, names: Texts, files: Texts) -> list[tuple[str, str | None]]:
