@@ -18,7 +18,6 @@ lint: $(VENV)/.installed-dev
 generated: $(VENV)/.installed
 	$(BIN)/python -m advgen.synthesizer.showcase
 	$(BIN)/python -m advgen.synthesizer.listing docs/attacks.md
-	$(BIN)/python -m advgen.knowledge.indexing
 
 # Other attack libraries, for the benchmarks only.
 peers: $(VENV)/.installed

@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from typer.testing import CliRunner
 
 from advgen.cli import app
@@ -17,11 +16,6 @@ ENTRY = """attack:ours a ag:PublishedAttack ;
     ag:setting [ ag:task "classification" ; ag:norm "l2" ;
         ag:option ag:scope.universal, ag:imperceptibility.lp, ag:model-knowledge.label-only ] .
 """
-
-
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 def own_catalogue(folder, entries=ENTRY):

@@ -1,28 +1,20 @@
-"""The catalogue, its cache, and the graph as a whole."""
+"""The catalogue, and the graph as a whole."""
 
 import http.server
-import json
 import re
 import threading
 
 import jsonschema
 import pytest
 import rdflib
-from knowledge_base import ENTRY, own_catalogue, private_cache, run, run_json  # noqa: F401
+from knowledge_base import ENTRY, own_catalogue, run, run_json
 
 import advgen
 from advgen.knowledge.catalogue import load_catalogue, look_up
 from advgen.knowledge.entries import CatalogueError
 from advgen.knowledge.graph import whole_graph
-from advgen.knowledge.indexing import SHIPPED
-from advgen.knowledge.remembering import Derived
 from advgen.ontology.taxonomy import options
 from advgen.synthesizer.presets import presets
-
-
-@pytest.mark.parametrize("derived", SHIPPED, ids=lambda derived: derived.name)
-def test_shipped_index_is_current(derived):
-    assert derived.is_shipped(), "run: python -m advgen.knowledge.indexing"
 
 
 def test_catalogue_covers_every_option_and_cites_every_entry():
@@ -87,22 +79,6 @@ def test_catalogue_may_be_utf_16_but_no_legacy_encoding(tmp_path):
     path.write_text(text, encoding="cp1252")
     with pytest.raises(CatalogueError, match="save it as UTF-8"):
         load_catalogue(path)
-
-
-def test_cache_saves_work_but_is_never_needed(tmp_path, monkeypatch):
-    source, calls = tmp_path / "source", []
-    derived = Derived("probe", [source], lambda: calls.append(1) or source.read_text())
-    source.write_text("one")
-    assert (derived.get(), derived.get(), len(calls)) == ("one", "one", 1)
-    source.write_text("two")
-    assert derived.get() == "two"
-    kept = tmp_path / "cache" / "advgen" / "probe.json"
-    assert json.loads(kept.read_text())["data"] == "two"
-    for damaged in kept.read_bytes().replace(b"two", b"six"), b"\xff", b"":
-        kept.write_bytes(damaged)
-        assert derived.get() == "two"
-    monkeypatch.setenv("XDG_CACHE_HOME", str(source))  # no folder can be made there
-    assert derived.get() == "two"
 
 
 def without_blank_names(graph):

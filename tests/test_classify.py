@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from knowledge_base import private_cache, run, run_json  # noqa: F401
+from knowledge_base import run, run_json
 from torch.nn import functional
 
 import advgen

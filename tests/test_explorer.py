@@ -10,7 +10,7 @@ import subprocess
 from urllib.parse import unquote
 
 import pytest
-from knowledge_base import ENTRY, own_catalogue, private_cache, run, run_json  # noqa: F401
+from knowledge_base import ENTRY, own_catalogue, run, run_json
 
 import advgen
 from advgen.ontology.parameters import MEASURES, NORMS

@@ -5,7 +5,7 @@ import sys
 from itertools import islice
 
 import pytest
-from knowledge_base import own_catalogue, private_cache, run, run_json  # noqa: F401
+from knowledge_base import own_catalogue, run, run_json
 
 import advgen
 from advgen.knowledge.catalogue import FILES, load_catalogue

@@ -1,6 +1,5 @@
 """The published attacks: those that ship with advgen, and those in a user's own files."""
 
-import hashlib
 import os
 import re
 from collections import Counter
@@ -8,8 +7,8 @@ from collections.abc import Iterable
 from functools import cache, partial
 from pathlib import Path
 
+from advgen.knowledge.cache import Cached
 from advgen.knowledge.entries import ARXIV_ID, CatalogueError, Entry, read_entries
-from advgen.knowledge.remembering import PACKAGE, Derived
 from advgen.ontology.spelling import Vocabulary, fold
 from advgen.ontology.turtle import FOLDER
 from advgen.synthesizer.presets import preset_names
@@ -17,8 +16,7 @@ from advgen.synthesizer.presets import preset_names
 Catalogues = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
 
 FILES = sorted((FOLDER / "catalogue").glob("*.ttl"))
-_JUDGES = [PACKAGE / "entries.py", FOLDER / "taxonomy.ttl", FOLDER / "rules.ttl"]
-BUILT_IN = Derived("catalogue", [*FILES, *_JUDGES], partial(read_entries, FILES))
+BUILT_IN = Cached("catalogue", partial(read_entries, FILES))
 
 _ARXIV = re.compile(
     rf"(?:arxiv:? ?|(?:https?://)?(?:www\.)?arxiv\.org/\w+/)?({ARXIV_ID})(?:v\d+)?(?:\.pdf|/)?",
@@ -38,9 +36,8 @@ def own_files(catalogues: Catalogues) -> list[Path]:
 def load_catalogue(catalogues: Catalogues = ()) -> list[Entry]:
     entries = list(_built_in())
     for path in own_files(catalogues):
-        name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
-        derived = Derived(f"own-{name}", [path, *_JUDGES], partial(read_entries, [path]))
-        entries += map(Entry.of, derived.get())
+        cached = Cached("own-catalogue", partial(read_entries, [path]), [path])
+        entries += map(Entry.of, cached.get())
     if twice := [name for name, n in Counter(entry.id for entry in entries).items() if n > 1]:
         raise CatalogueError(f"the catalogue has an attack with the id {twice[0]} already")
     return entries

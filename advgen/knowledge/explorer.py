@@ -12,7 +12,6 @@ from advgen.knowledge.entries import Entry, Setting
 from advgen.knowledge.fitting import DETAILS, Facts, Judgement, judge, offered_by
 from advgen.knowledge.outline import completed
 from advgen.knowledge.querying import in_tie_order
-from advgen.knowledge.remembering import PACKAGE
 from advgen.ontology.findings import SpecError
 from advgen.ontology.parameters import MEASURES, NORMS
 from advgen.ontology.taxonomy import Dimension, dimensions, rules
@@ -25,7 +24,7 @@ _VALUES = {"norm": NORMS.names, "measure": MEASURES.names}
 def explore(catalogues: Catalogues = ()) -> str:
     """The page. It loads nothing else, so it works from a file and offline."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(PACKAGE / "page"),
+        loader=jinja2.PackageLoader("advgen.knowledge", "page"),
         undefined=jinja2.StrictUndefined,
         autoescape=True,
         keep_trailing_newline=True,

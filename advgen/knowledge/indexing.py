@@ -1,10 +1,18 @@
-"""Rewrite the shipped index: python -m advgen.knowledge.indexing"""
+"""Fill the cache ahead of time, as for a container image: python -m advgen.knowledge.indexing"""
+
+import sys
 
 from advgen.knowledge.catalogue import BUILT_IN
 from advgen.knowledge.outline import OUTLINE
 
-SHIPPED = [BUILT_IN, OUTLINE]
+
+def main() -> None:
+    for cached in BUILT_IN, OUTLINE:
+        cached.get()
+        if not cached.is_stored():
+            sys.exit(f"Cannot write {cached.path}. Set ADVGEN_CACHE_DIR to a writable folder.")
+        print(cached.path)
+
 
 if __name__ == "__main__":
-    for derived in SHIPPED:
-        derived.ship()
+    main()

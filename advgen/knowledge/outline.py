@@ -1,21 +1,17 @@
 """Which presets fit a spec: the synthesizer's own resolver, run on an outline of the library.
 
-Resolving needs only what each block requires, gives and has slots for. Reading that from an index
+Resolving needs only what each block requires, gives and has slots for. Reading that from the cache
 spares a query the parsing of every block's Turtle and Python.
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from advgen import synthesizer
-from advgen.knowledge.remembering import Derived
+from advgen.knowledge.cache import Cached
 from advgen.ontology.findings import SpecError
 from advgen.ontology.spec import Spec
-from advgen.ontology.turtle import FOLDER
-from advgen.synthesizer.definitions import BLOCKS_FOLDER
 from advgen.synthesizer.filling import fill
 from advgen.synthesizer.library import Block, Library, Slot, load_library
 from advgen.synthesizer.pins import Pin, read_pins
@@ -47,18 +43,7 @@ def _derive() -> dict[str, Any]:
     return {"roles": list(library.roles), "labels": library.labels, "blocks": blocks, "pins": pins}
 
 
-_SYNTHESIZER = Path(synthesizer.__file__).parent
-OUTLINE = Derived(
-    "library",
-    [
-        *sorted((FOLDER / "blocks").glob("*.ttl")),
-        *sorted(BLOCKS_FOLDER.glob("*.py")),
-        *sorted((_SYNTHESIZER / "presets").glob("*.yaml")),
-        *(_SYNTHESIZER / f"{name}.py" for name in ("library", "pins", "signatures")),
-        Path(__file__),
-    ],
-    _derive,
-)
+OUTLINE = Cached("library", _derive)
 
 
 class _Outline(Library):
