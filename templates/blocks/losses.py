@@ -14,6 +14,12 @@ def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
 
 
+def handicapped(scores: Tensor, rows: Rows, amount: float) -> Tensor:
+    """The scores, with the label's moved against the adversary by `amount`."""
+    shift = (amount * rows.sign).expand(rows.labels.shape)
+    return scores.scatter_add(1, rows.labels[:, None], shift[:, None]) if amount else scores
+
+
 def log_odds(scores: Tensor, rows: Rows) -> Tensor:
     """Its gradient points where that of cross-entropy does, but never vanishes."""
     own, rivals = own_and_rivals(scores, rows)

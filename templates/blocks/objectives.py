@@ -1,7 +1,10 @@
 """Objectives: from perturbed images to a `loss` and a `met` for each."""
 
+import copy
+
 from torch import Tensor
 
+from advgen.templates.blocks.losses import handicapped
 from advgen.templates.blocks.problem import Objective, Problem
 from advgen.templates.blocks.rows import Rows
 
@@ -26,3 +29,15 @@ def penalised(
     size = problem.distance.size(rows.delta, rows)
     outcome.loss = outcome.loss + getattr(rows, "penalty", penalty) * size**power
     return outcome
+
+
+def safety_margin(
+    problem: Problem, rows: Rows, images: Tensor, *, objective: Objective, clearance: float = 0.0
+) -> Rows:
+    """The goal only counts as met where it holds by `clearance` in the scores."""
+    strict = copy.copy(problem)
+    strict.loss = lambda scores, rows: problem.loss(handicapped(scores, rows, clearance), rows)
+    strict.criterion = lambda scores, rows: problem.criterion(
+        handicapped(scores, rows, clearance), rows
+    )
+    return objective(strict, rows, images)
