@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from advgen.knowledge.classifying import classify
     from advgen.knowledge.explorer import explore
     from advgen.knowledge.frameworks import frameworks
-    from advgen.knowledge.graph import export, sparql
+    from advgen.knowledge.graph import export
     from advgen.knowledge.querying import query
     from advgen.knowledge.schema import spec_schema
+    from advgen.knowledge.sparql import sparql
     from advgen.ontology.findings import SpecError
     from advgen.synthesizer.generating import generate, load
     from advgen.synthesizer.plan import check, plans
@@ -53,7 +54,7 @@ _HOMES = {
     "open_run": "advgen.evaluation.run_folder",
     "plans": "advgen.synthesizer.plan",
     "query": "advgen.knowledge.querying",
-    "sparql": "advgen.knowledge.graph",
+    "sparql": "advgen.knowledge.sparql",
     "spec_schema": "advgen.knowledge.schema",
 }
 

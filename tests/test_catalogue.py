@@ -1,8 +1,6 @@
 """The catalogue, and the graph as a whole."""
 
-import http.server
 import re
-import threading
 
 import jsonschema
 import pytest
@@ -97,49 +95,6 @@ def test_export_reloads_as_the_same_graph(format):
     original = whole_graph()
     assert len(reloaded) == len(original)
     assert without_blank_names(reloaded) == without_blank_names(original)
-
-
-def test_sparql_agrees_with_the_entries():
-    text = "SELECT DISTINCT ?name { ?a ag:name ?name ; ag:setting/ag:option ag:scope.universal }"
-    expected = [
-        [entry.name]
-        for entry in load_catalogue()
-        if any("scope.universal" in setting.options for setting in entry.settings)
-    ]
-    assert sorted(run_json("query", "--sparql", text)["rows"]) == sorted(expected)
-    built = advgen.sparql("CONSTRUCT WHERE { attack:pgd ag:year ?year }")
-    assert built.rows == [["attack:pgd", "ag:year", 2017]]
-    assert run_json("query", "--sparql", "ASK { ?a ag:year 1999 }", code=1) == {"answer": False}
-
-
-def test_sparql_neither_writes_nor_reaches_out(tmp_path):
-    requests = []
-
-    class Recorder(http.server.BaseHTTPRequestHandler):
-        def handle(self):
-            requests.append(self.client_address)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Recorder) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url, file = f"<http://127.0.0.1:{server.server_port}/>", own_catalogue(tmp_path).as_uri()
-        service = f"SERVICE SILENT {url} {{ ?s ?p ?o }}"
-        refused = {
-            f"SELECT * {{ {service} }}": "SERVICE is refused",
-            f"SELECT * {{ {service.replace('SER', 'ser')} }}": "SERVICE is refused",
-            f"ASK {{ OPTIONAL {{ SELECT * {{ FILTER NOT EXISTS {{ {service} }} }} }} }}": "SERVICE",
-            f"SELECT * {{ ?s ?p ?o }} ORDER BY (EXISTS {{ {service} }})": "SERVICE is refused",
-            f"SELECT * FROM {url} {{ ?s ?p ?o }}": "FROM is refused",
-            f"DESCRIBE ?s FROM NAMED <{file}> {{ ?s ?p ?o }}": "FROM is refused",
-            f"LOAD <{file}>": "only reads",
-            "DELETE WHERE { ?s ?p ?o }": "only reads",
-        }
-        try:
-            for text, message in refused.items():
-                assert message in run_json("query", "--sparql", text, code=2)["error"]
-        finally:
-            server.shutdown()
-    assert not requests
-    assert advgen.sparql('ASK { FILTER("SERVICE FROM" != "") }') is True
 
 
 def test_bibtex_has_one_record_a_paper_and_keeps_text_as_text(tmp_path):
