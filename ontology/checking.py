@@ -64,8 +64,8 @@ def _smallest_fix(rule: Rule, first: str, second: str, ids: list[str]) -> str:
     outcomes = (
         (contradictions(edited), words) for edited, words in _edits(rule, first, second, ids)
     )
-    mending = [each for each in outcomes if each[0] <= before - {(first, second)}]
-    return min(mending, key=lambda each: len(each[0]))[1]
+    fixes = [each for each in outcomes if each[0] <= before - {(first, second)}]
+    return min(fixes, key=lambda each: len(each[0]))[1]
 
 
 def _edits(rule: Rule, first: str, second: str, ids: list[str]) -> Iterator[tuple[list[str], str]]:

@@ -33,6 +33,7 @@ class Document:
     folder: Path = field(default_factory=Path)  # file names in the spec are relative to it
     lines: dict[Location, int] = field(default_factory=dict)
     duplicates: list[Finding] = field(default_factory=list)
+    blanks: set[Location] = field(default_factory=set)  # keys with nothing after the colon
 
     def line(self, location: Location) -> int | None:
         """The line of `location`, or of the nearest thing around it."""
@@ -74,8 +75,12 @@ def _parse(content: bytes, folder: Path) -> Document:
             document.data = _construct(root, (), document)
     except yaml.MarkedYAMLError as error:
         raise SpecError([_syntax_error(error, text)]) from error
-    except (yaml.YAMLError, UnicodeError) as error:
-        raise SpecError(f"not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from error
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        message = "the spec is not UTF-8 or UTF-16 text"
+        raise SpecError([Finding(message, line, fix="save the file as UTF-8")]) from error
+    except yaml.YAMLError as error:
+        raise SpecError(f"the spec is not plain text: {str(error).splitlines()[0]}") from error
     return document
 
 
@@ -133,6 +138,8 @@ def _construct(node: yaml.Node, location: Location, document: Document) -> Any:
             )
             continue
         document.lines[*location, key] = line
+        if value_node.value == "" and value_node.tag.endswith(":null"):
+            document.blanks.add((*location, key))
         mapping[key] = _construct(value_node, (*location, key), document)
     return mapping
 

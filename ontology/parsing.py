@@ -58,9 +58,8 @@ class _Parser:
 
     def parse(self) -> Parsed:
         if not isinstance(self.document.data, Mapping):
-            return Parsed(
-                Spec(), [Finding("a spec is a mapping, with lines like `scope: universal`")]
-            )
+            message = "a spec is a mapping, with lines like `scope: universal` (note the space)"
+            return Parsed(Spec(), [Finding(message)])
         spellings = {name: dimension.spellings for name, dimension in dimensions().items()}
         keys = Vocabulary("key", spellings | dict.fromkeys(SETTINGS, ()))
         stated = self._named(keys, _entries(self.document.data, ()))
@@ -108,6 +107,10 @@ class _Parser:
                 values = None
             known = Vocabulary(f"parameter of {name}", list(shape.model_fields))
             fields = self._named(known, _entries(values or {}, location))
+            for key, (_, place) in fields.items():
+                # An unset variable in a script leaves a blank, which must not pass for the default.
+                if place in self.document.blanks:
+                    self._complain(f"{name} {key} has no value; give it one or remove it", place)
             options[option_id] = self._validated(shape, fields, name, location)
             self.lines[option_id] = self.document.line(location)
         return options
@@ -124,6 +127,8 @@ class _Parser:
                 key = str(error["loc"][0]) if error["loc"] else ""
                 subject = " ".join(filter(None, [name, key]))
                 message = error["msg"].removeprefix("Value error, ")
+                if error["type"] == "string_type" and isinstance(error["input"], int | float):
+                    message = f"YAML reads this as {error['input']}, not as text; put it in quotes"
                 self._complain(f"{subject}: {message}", fields[key][1] if key in fields else at)
             return shape()
 

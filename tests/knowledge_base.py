@@ -32,3 +32,20 @@ def run(*arguments, code=0, stdin=None):
 
 def run_json(*arguments, code=0):
     return json.loads(run(*arguments, "--json", code=code).stdout)
+
+
+def pdf_of(lines):
+    stream = "BT /F1 10 Tf 14 TL 50 750 Td " + " ".join(f"({line}) Tj T*" for line in lines) + " ET"
+    objects = [
+        "<< /Type /Catalog /Pages 2 0 R >>",
+        "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
+        "<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] /Contents 4 0 R /Resources "
+        "<< /Font << /F1 << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >> >> >>",
+        f"<< /Length {len(stream)} >>\nstream\n{stream}\nendstream",
+    ]
+    document, table = "%PDF-1.4\n", "xref\n0 5\n0000000000 65535 f \n"
+    for number, content in enumerate(objects, 1):
+        table += f"{len(document):010} 00000 n \n"
+        document += f"{number} 0 obj\n{content}\nendobj\n"
+    trailer = f"trailer\n<< /Size 5 /Root 1 0 R >>\nstartxref\n{len(document)}\n%%EOF\n"
+    return (document + table + trailer).encode()

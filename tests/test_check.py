@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import json
+import re
 
 import numpy
 import pytest
@@ -228,3 +229,23 @@ def test_any_data_gets_a_verdict_and_a_valid_spec_reads_back(spec):
     verdict = advgen.check(spec)
     if verdict.valid:
         assert advgen.check(verdict.spec.to_dict()).spec.to_dict() == verdict.spec.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"imperceptibility:\n  lp:\n    eps:\n", "line 3: lp eps has no value"),
+        (b"model-knowledge: {query-limited: {queries: }}", "queries has no value"),
+        (b"task: {classification: {class-names: [no, yes]}}", "False, not as text; put it in"),
+        ("scope: universal\n# caf\xe9\n".encode("cp1252"), "line 2: .*save the file as UTF-8"),
+    ],
+)
+def test_slip_is_named_with_its_fix(tmp_path, content, message):
+    (tmp_path / "spec.yaml").write_bytes(content)
+    assert re.search(message, str(advgen.check(tmp_path / "spec.yaml").errors[0]))
+
+
+def test_blank_option_and_null_parameter_stay_open():
+    for text in "imperceptibility:\n  lp:\n", "imperceptibility: {lp: {eps: null}}":
+        verdict = advgen.check(text)
+        assert verdict.valid and verdict.spec.to_dict() == {"imperceptibility": "lp"}

@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+from knowledge_base import pdf_of
 
 from advgen.ontology.reading import files, load_paper, read_text
 from advgen.ontology.reading.cues import any_of, load_cues
@@ -200,23 +201,6 @@ def test_long_body_needs_more_than_a_passing_mention():
     assert found(paper + "Our update inverts the Hessian.") == {"second-order"}
 
 
-def pdf_of(lines):
-    stream = "BT /F1 10 Tf 14 TL 50 750 Td " + " ".join(f"({line}) Tj T*" for line in lines) + " ET"
-    objects = [
-        "<< /Type /Catalog /Pages 2 0 R >>",
-        "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
-        "<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] /Contents 4 0 R /Resources "
-        "<< /Font << /F1 << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >> >> >>",
-        f"<< /Length {len(stream)} >>\nstream\n{stream}\nendstream",
-    ]
-    document, table = "%PDF-1.4\n", "xref\n0 5\n0000000000 65535 f \n"
-    for number, content in enumerate(objects, 1):
-        table += f"{len(document):010} 00000 n \n"
-        document += f"{number} 0 obj\n{content}\nendobj\n"
-    trailer = f"trailer\n<< /Size 5 /Root 1 0 R >>\nstartxref\n{len(document)}\n%%EOF\n"
-    return (document + table + trailer).encode()
-
-
 LINES = ["Abstract", OPENING, "It is a patch.", "1 Related Work", "We recap white-box attacks."]
 
 
@@ -291,3 +275,10 @@ def test_reading_imports_nothing_heavy():
         f"read_text({OPENING!r}); assert not {{'torch', 'pypdf'}} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("words", ["Caf\xe9", "\u201cna\xefve\u201d \u2013 \xb18", "\xd7" * 40])
+def test_text_is_decoded_as_it_was_written(tmp_path, encoding, words):
+    (tmp_path / "a.txt").write_text(f"{OPENING} {words}", encoding=encoding)
+    assert load_paper(tmp_path / "a.txt") == f"{OPENING} {words}"

@@ -1,6 +1,8 @@
 """What all verbs share: options, output, and exit codes."""
 
+import io
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +25,13 @@ ExtensionFiles = Annotated[
 ]
 
 
+def escape_unprintable_characters() -> None:
+    """Write `\\u03b5` for a character that the output's encoding lacks, as cp1252 lacks epsilon."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
 def console(*, stderr: bool = False) -> "Console":
     """Without markup, so that users' text stays text."""
     from rich.console import Console
@@ -32,6 +41,11 @@ def console(*, stderr: bool = False) -> "Console":
 
 def print_json(content: Any) -> None:
     typer.echo(json.dumps(content, indent=1))
+
+
+def print_file(text: str) -> None:
+    """For output that is meant to be saved and read by a program, which expects UTF-8."""
+    typer.echo(text.encode(errors="backslashreplace"), nl=False)
 
 
 def print_table(headers: list[str], rows: list[list[str]], *, stderr: bool = False) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from advgen.cli import answers
-from advgen.cli.common import NEGATIVE_VERDICT, AsJson, print_json, refusing_bad_input
+from advgen.cli.common import NEGATIVE_VERDICT, AsJson, print_file, print_json, refusing_bad_input
 
 if TYPE_CHECKING:
     from advgen.knowledge.querying import Answer
@@ -150,7 +150,7 @@ def _answer(
         return bool(gaps)
     if mode == "--bibtex":
         text = answer.bibtex(limit or None)
-        answers.show({"bibtex": text}, as_json, text.splitlines)
+        print_json({"bibtex": text}) if as_json else print_file(text)
         return bool(text)
     if mode == "--frameworks":
         terms = advgen.frameworks(answer.spec)
@@ -167,7 +167,6 @@ def _about_the_graph(
 
     if sparql is not None:
         text = Path(sparql).read_text(encoding="utf-8-sig") if os.path.isfile(sparql) else sparql
-        gc.enable()  # a query may run for long
         result = advgen.sparql(text, catalogues)
         if isinstance(result, bool):
             answers.show({"answer": result}, as_json, lambda: ["yes" if result else "no"])
@@ -176,7 +175,7 @@ def _about_the_graph(
     elif export is not None:
         text = advgen.export(export, catalogues)
         is_json = text.startswith("{")
-        print_json({"turtle": text}) if as_json and not is_json else typer.echo(text.encode())
+        print_json({"turtle": text}) if as_json and not is_json else print_file(text)
     else:
         print_json(advgen.spec_schema())
     return True
@@ -197,10 +196,10 @@ def classify(
 ) -> None:
     """Place an attack in the taxonomy, with the evidence for each option."""
     import advgen
-    from advgen.ontology.reading.files import MAX_CHARACTERS
+    from advgen.ontology.reading.files import read_paper
 
     with refusing_bad_input(as_json):
-        source = sys.stdin.read(MAX_CHARACTERS + 1) if attack == "-" else attack
+        source = read_paper(sys.stdin.buffer, "standard input") if attack == "-" else attack
         found = advgen.classify(source, catalogues=catalogues or ())
     answers.show(found.to_dict(), as_json, lambda: answers.classification(found))
     if not found.is_attack:

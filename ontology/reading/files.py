@@ -2,10 +2,12 @@
 
 import io
 from pathlib import Path
+from typing import BinaryIO
 
 MAX_FILE_BYTES = 50_000_000
 MAX_PAGES = 300
 MAX_CHARACTERS = 1_000_000
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def load_paper(path: str | Path) -> str:
@@ -14,13 +16,22 @@ def load_paper(path: str | Path) -> str:
     Raises ValueError if the file is unreadable, holds no text, or is past a limit: 50 MB,
     300 pages or 1,000,000 characters.
     """
-    content = _read_bytes(Path(path))
-    is_pdf = content.lstrip().startswith(b"%PDF-") or Path(path).suffix.lower() == ".pdf"
     try:
+        with open(path, "rb") as file:
+            return read_paper(file, str(path))
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_paper(file: BinaryIO, name: str) -> str:
+    """As `load_paper`, for a file that is already open, such as standard input."""
+    try:
+        content = _read_bytes(file)
+        is_pdf = content.lstrip().startswith(b"%PDF-") or name.lower().endswith(".pdf")
         text = _pdf_text(content) if is_pdf else _plain_text(content)
         check_size(text)
     except ValueError as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
+        raise ValueError(f"cannot read {name}: {error}") from error
     return text
 
 
@@ -32,27 +43,21 @@ def check_size(text: str) -> None:
         raise ValueError(f"the text is longer than the limit of {MAX_CHARACTERS:,} characters")
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+def _read_bytes(file: BinaryIO) -> bytes:
+    content = file.read(MAX_FILE_BYTES + 1)
     if not content:
-        raise ValueError(f"cannot read {path}: the file is empty")
+        raise ValueError("it is empty, so there is no text")
     if len(content) > MAX_FILE_BYTES:
-        raise ValueError(f"cannot read {path}: larger than the limit of {MAX_FILE_BYTES:,} bytes")
+        raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
     return content
 
 
 def _plain_text(content: bytes) -> str:
-    has_utf16_mark = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    try:
-        text = content.decode("utf-16" if has_utf16_mark else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise ValueError("it is not text, Markdown or PDF")
+    from charset_normalizer import from_bytes
+
+    decoded = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    if decoded is None or "\0" in (text := str(decoded)):
+        raise ValueError("it is not text (in UTF-8, UTF-16 or Windows-1252), Markdown or PDF")
     return text
 
 
@@ -60,7 +65,9 @@ def _pdf_text(content: bytes) -> str:
     try:
         from pypdf import PdfReader
     except ImportError:
-        raise ValueError('a PDF needs pypdf: pip install "advgen[pdf]"') from None
+        raise ValueError(
+            "reading a PDF needs the extra advgen[pdf]. Add it with: pip install pypdf"
+        ) from None
 
     try:
         pages = PdfReader(io.BytesIO(content)).pages
