@@ -70,7 +70,7 @@ def shown_in_browser(page, cases, folder):
     return json.loads(html.unescape(re.search("<output>(.*)</output>", dump.stdout.decode())[1]))
 
 
-@pytest.mark.skipif(not BROWSER, reason="no Chromium on PATH")
+@pytest.mark.skipif(not BROWSER, reason="Chromium is not installed")
 def test_page_and_python_agree(tmp_path):
     catalogue = own_catalogue(tmp_path, ENTRY.replace("Nightjar", MARKUP))
     generator = random.Random(0)
