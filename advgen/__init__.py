@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from advgen.evaluation.perturbation import load_perturbation
     from advgen.evaluation.report.comparing import compare
     from advgen.evaluation.run_folder import open_run
-    from advgen.knowledge.classifying import classify
-    from advgen.knowledge.explorer import explore
-    from advgen.knowledge.frameworks import frameworks
-    from advgen.knowledge.graph import export
-    from advgen.knowledge.querying import query
+    from advgen.knowledge.classification.classifier import classify
+    from advgen.knowledge.explorer.page import explore
+    from advgen.knowledge.graph.exports import export
+    from advgen.knowledge.graph.frameworks import frameworks
+    from advgen.knowledge.graph.sparql import sparql
+    from advgen.knowledge.query.answer import query
     from advgen.knowledge.schema import spec_schema
-    from advgen.knowledge.sparql import sparql
     from advgen.ontology.findings import SpecError
     from advgen.synthesizer.generating import generate, load
     from advgen.synthesizer.plan import check, plans
@@ -42,19 +42,19 @@ __all__ = [
 _HOMES = {
     "SpecError": "advgen.ontology.findings",
     "check": "advgen.synthesizer.plan",
-    "classify": "advgen.knowledge.classifying",
+    "classify": "advgen.knowledge.classification.classifier",
     "compare": "advgen.evaluation.report.comparing",
     "evaluate": "advgen.evaluation.evaluate",
-    "explore": "advgen.knowledge.explorer",
-    "export": "advgen.knowledge.graph",
-    "frameworks": "advgen.knowledge.frameworks",
+    "explore": "advgen.knowledge.explorer.page",
+    "export": "advgen.knowledge.graph.exports",
+    "frameworks": "advgen.knowledge.graph.frameworks",
     "generate": "advgen.synthesizer.generating",
     "load": "advgen.synthesizer.generating",
     "load_perturbation": "advgen.evaluation.perturbation",
     "open_run": "advgen.evaluation.run_folder",
     "plans": "advgen.synthesizer.plan",
-    "query": "advgen.knowledge.querying",
-    "sparql": "advgen.knowledge.sparql",
+    "query": "advgen.knowledge.query.answer",
+    "sparql": "advgen.knowledge.graph.sparql",
     "spec_schema": "advgen.knowledge.schema",
 }
 

@@ -8,9 +8,9 @@ import rdflib
 from knowledge_base import ENTRY, own_catalogue, run, run_json
 
 import advgen
-from advgen.knowledge.catalogue import load_catalogue, look_up
-from advgen.knowledge.entries import CatalogueError
-from advgen.knowledge.graph import whole_graph
+from advgen.knowledge.catalogue.entries import CatalogueError
+from advgen.knowledge.catalogue.lookup import load_catalogue, look_up
+from advgen.knowledge.graph.exports import whole_graph
 from advgen.ontology.taxonomy import options
 from advgen.synthesizer.presets import presets
 

@@ -8,8 +8,8 @@ from knowledge_base import run, run_json
 from torch.nn import functional
 
 import advgen
-from advgen.knowledge.catalogue import load_catalogue
-from advgen.knowledge.classification import draft
+from advgen.knowledge.catalogue.lookup import load_catalogue
+from advgen.knowledge.classification.result import draft
 from advgen.synthesizer.plan import best_plan
 from advgen.synthesizer.presets import presets
 

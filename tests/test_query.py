@@ -8,7 +8,7 @@ import pytest
 from knowledge_base import own_catalogue, run, run_json
 
 import advgen
-from advgen.knowledge.catalogue import FILES, load_catalogue
+from advgen.knowledge.catalogue.lookup import FILES, load_catalogue
 from advgen.synthesizer.plan import best_plan
 from advgen.synthesizer.presets import presets
 

@@ -8,9 +8,9 @@ import pytest
 from knowledge_base import own_catalogue, run_json
 
 import advgen
-from advgen.knowledge import sparql, sparql_worker
-from advgen.knowledge.catalogue import load_catalogue
-from advgen.knowledge.graph import whole_graph
+from advgen.knowledge.catalogue.lookup import load_catalogue
+from advgen.knowledge.graph import sparql, sparql_worker
+from advgen.knowledge.graph.exports import whole_graph
 
 
 def test_sparql_agrees_with_the_entries():

@@ -10,10 +10,10 @@ import typer
 from advgen.cli.common import in_flow, print_json
 
 if TYPE_CHECKING:
-    from advgen.knowledge.classification import Classification
-    from advgen.knowledge.entries import Entry
-    from advgen.knowledge.frameworks import Frameworks
-    from advgen.knowledge.querying import Answer, Gap, Reason
+    from advgen.knowledge.catalogue.entries import Entry
+    from advgen.knowledge.classification.result import Classification
+    from advgen.knowledge.graph.frameworks import Frameworks
+    from advgen.knowledge.query.answer import Answer, Gap, Reason
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # a paper's text must not steer the terminal
 
@@ -108,7 +108,7 @@ def classification(found: "Classification") -> Iterator[str]:
 
 
 def _entry(entry: "Entry", with_settings: bool) -> Iterator[str]:
-    from advgen.knowledge.entries import DATA_SUFFIXES
+    from advgen.knowledge.catalogue.entries import DATA_SUFFIXES
     from advgen.synthesizer.presets import presets
 
     yield ""

@@ -15,7 +15,7 @@ from advgen.cli import answers
 from advgen.cli.common import NEGATIVE_VERDICT, AsJson, print_file, print_json, refusing_bad_input
 
 if TYPE_CHECKING:
-    from advgen.knowledge.querying import Answer
+    from advgen.knowledge.query.answer import Answer
 
 SHOWN = 10
 
@@ -114,8 +114,8 @@ def query(
 def _with_flags(
     spec: str | None, flags: dict[str, list[str] | None], details: dict[str, str | None]
 ) -> Any:
-    from advgen.knowledge.fitting import DETAILS
-    from advgen.knowledge.querying import threat_model
+    from advgen.knowledge.query.answer import threat_model
+    from advgen.knowledge.query.fit import DETAILS
 
     if not any([*flags.values(), *details.values()]):
         return spec
@@ -214,10 +214,10 @@ def explore(
     as_json: AsJson = False,
 ) -> None:
     """Write one HTML page on which to pick options and see the attacks that fit."""
-    from advgen.knowledge import explorer
+    from advgen.knowledge.explorer import page
 
     with refusing_bad_input(as_json):
-        if out.is_file() and (old := out.read_bytes()) and explorer.MARK.encode() not in old:
+        if out.is_file() and (old := out.read_bytes()) and page.MARK.encode() not in old:
             raise ValueError(f"{out} is not an explorer page, so it is not overwritten")
-        out.write_text(explorer.explore(catalogues or ()), encoding="utf-8", newline="\n")
+        out.write_text(page.explore(catalogues or ()), encoding="utf-8", newline="\n")
     answers.show({"page": str(out)}, as_json, lambda: [f"Wrote {out}. Open it in a browser."])

@@ -2,8 +2,8 @@
 
 import sys
 
-from advgen.knowledge.catalogue import BUILT_IN
-from advgen.knowledge.outline import OUTLINE
+from advgen.knowledge.catalogue.lookup import BUILT_IN
+from advgen.knowledge.query.outline import OUTLINE
 
 
 def main() -> None:

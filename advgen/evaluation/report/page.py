@@ -12,7 +12,7 @@ from PIL import Image
 
 from advgen.evaluation.pictures import as_png, class_name, panels_of
 from advgen.evaluation.report.figures import eps_labels, figure_rows
-from advgen.knowledge.frameworks import frameworks
+from advgen.knowledge.graph.frameworks import frameworks
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import dimensions
 from advgen.synthesizer.header import in_words

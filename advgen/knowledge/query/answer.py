@@ -7,11 +7,11 @@ from functools import cached_property, reduce
 from itertools import product
 from typing import Any
 
-from advgen.knowledge import outline
-from advgen.knowledge.bibtex import bibtex
-from advgen.knowledge.catalogue import Catalogues, load_catalogue, look_up, unknown
-from advgen.knowledge.entries import TASKS, Entry
-from advgen.knowledge.fitting import Fit, closest, judge, offered_by, wanted_by
+from advgen.knowledge.catalogue.bibtex import bibtex
+from advgen.knowledge.catalogue.entries import TASKS, Entry
+from advgen.knowledge.catalogue.lookup import Catalogues, load_catalogue, look_up, unknown
+from advgen.knowledge.query import outline
+from advgen.knowledge.query.fit import Fit, closest, judge, offered_by, wanted_by
 from advgen.ontology.checking import check
 from advgen.ontology.document import Source
 from advgen.ontology.findings import SpecError

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from advgen.knowledge.catalogue import Catalogues, load_catalogue, look_up, unknown
-from advgen.knowledge.classification import Classification, draft, evidence_of
-from advgen.knowledge.entries import Entry
-from advgen.knowledge.nearest import nearest
+from advgen.knowledge.catalogue.entries import Entry
+from advgen.knowledge.catalogue.lookup import Catalogues, load_catalogue, look_up, unknown
+from advgen.knowledge.classification.neighbours import nearest
+from advgen.knowledge.classification.result import Classification, draft, evidence_of
 from advgen.ontology.reading import load_paper, read_text
 from advgen.ontology.reading.sections import split_paper
 from advgen.ontology.spec import Spec
@@ -32,7 +32,7 @@ def classify(
     """
     entries = load_catalogue(catalogues)
     if callable(attack):
-        from advgen.knowledge.behaviour import observe  # imports torch
+        from advgen.knowledge.classification.behaviour import observe  # imports torch
 
         return _with_nearest(observe(attack, shape), "", entries)
     if not isinstance(attack, str | os.PathLike):
@@ -64,10 +64,10 @@ def _of_file(path: Path, entries: list[Entry]) -> Classification:
 
 def classify_text(text: str, entries: list[Entry]) -> Classification:
     """No name in the text is looked up: papers name their rivals too."""
-    from advgen.knowledge import modules  # imports the synthesizer
+    from advgen.knowledge.classification import generated_module  # imports the synthesizer
 
-    if modules.is_generated(text):
-        title, spec, supports = modules.read_module(text)
+    if generated_module.is_generated(text):
+        title, spec, supports = generated_module.read_module(text)
         reason = f"A generated module, by its own docstring: {title}"
         return _with_nearest(_of_spec("module", reason, spec, supports), title, entries)
     reading = read_text(text)
@@ -107,7 +107,7 @@ def _of_entries(entries: list[Entry]) -> Classification:
 
 
 def _of_preset(name: str) -> Classification:
-    from advgen.knowledge.outline import completed  # imports the synthesizer
+    from advgen.knowledge.query.outline import completed  # imports the synthesizer
 
     spec = completed(Spec(), name).model_copy(update={"attack": name})
     supports = [(option_id, f"What `generate {name}` fills in") for option_id in spec.options]

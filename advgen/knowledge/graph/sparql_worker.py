@@ -12,7 +12,7 @@ from rdflib.plugins.sparql.algebra import translateQuery
 from rdflib.plugins.sparql.parser import parseQuery
 from rdflib.plugins.sparql.parserutils import CompValue
 
-from advgen.knowledge.graph import whole_graph
+from advgen.knowledge.graph.exports import whole_graph
 
 # The only parts of a query that make rdflib open an address or a file.
 _OUTWARD = {"ServiceGraphPattern": "SERVICE", "DatasetClause": "FROM"}

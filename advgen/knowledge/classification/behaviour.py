@@ -8,9 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from advgen.knowledge.classification import Classification, draft, evidence_of
-from advgen.knowledge.instrument import CLASSES, Answer, Attack, Instrument, Run
-from advgen.knowledge.traces import confinement, is_shared, size_of
+from advgen.knowledge.classification.instrumented_model import (
+    CLASSES,
+    Answer,
+    Attack,
+    Instrument,
+    Run,
+)
+from advgen.knowledge.classification.perturbations import confinement, is_shared, size_of
+from advgen.knowledge.classification.result import Classification, draft, evidence_of
 
 Support = tuple[str, str]  # an option id, and the observation behind it
 

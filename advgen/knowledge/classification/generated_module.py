@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from advgen.knowledge.entries import DATA_SUFFIXES
+from advgen.knowledge.catalogue.entries import DATA_SUFFIXES
 from advgen.ontology.checking import check
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import options

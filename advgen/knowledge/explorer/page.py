@@ -6,12 +6,12 @@ from typing import Any
 
 import jinja2
 
-from advgen.knowledge.catalogue import Catalogues, load_catalogue
-from advgen.knowledge.classification import draft
-from advgen.knowledge.entries import Entry, Setting
-from advgen.knowledge.fitting import DETAILS, Facts, Judgement, judge, offered_by
-from advgen.knowledge.outline import completed
-from advgen.knowledge.querying import in_tie_order
+from advgen.knowledge.catalogue.entries import Entry, Setting
+from advgen.knowledge.catalogue.lookup import Catalogues, load_catalogue
+from advgen.knowledge.classification.result import draft
+from advgen.knowledge.query.answer import in_tie_order
+from advgen.knowledge.query.fit import DETAILS, Facts, Judgement, judge, offered_by
+from advgen.knowledge.query.outline import completed
 from advgen.ontology.findings import SpecError
 from advgen.ontology.parameters import MEASURES, NORMS
 from advgen.ontology.taxonomy import Dimension, dimensions, rules
@@ -24,7 +24,7 @@ _VALUES = {"norm": NORMS.names, "measure": MEASURES.names}
 def explore(catalogues: Catalogues = ()) -> str:
     """The page. It loads nothing else, so it works from a file and offline."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("advgen.knowledge", "page"),
+        loader=jinja2.PackageLoader("advgen.knowledge", "explorer"),
         undefined=jinja2.StrictUndefined,
         autoescape=True,
         keep_trailing_newline=True,

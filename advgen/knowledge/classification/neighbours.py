@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 
-from advgen.knowledge.entries import Entry
+from advgen.knowledge.catalogue.entries import Entry
 
 NEAREST = 5
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import quote
 
-from advgen.knowledge.entries import Entry
+from advgen.knowledge.catalogue.entries import Entry
 
 # BibTeX counts braces even after a backslash, so they are spelt out.
 _AS_TEXT = str.maketrans(

@@ -2,7 +2,7 @@
 
 from rdflib import Graph
 
-from advgen.knowledge.catalogue import Catalogues, load_catalogue, own_files
+from advgen.knowledge.catalogue.lookup import Catalogues, load_catalogue, own_files
 from advgen.ontology import turtle
 from advgen.ontology.spelling import Vocabulary
 

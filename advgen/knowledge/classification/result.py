@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from advgen.knowledge.entries import Entry
+from advgen.knowledge.catalogue.entries import Entry
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import contradictions, dimensions
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from advgen.knowledge.cache import Cached
-from advgen.knowledge.entries import ARXIV_ID, CatalogueError, Entry, read_entries
+from advgen.knowledge.catalogue.entries import ARXIV_ID, CatalogueError, Entry, read_entries
 from advgen.ontology.spelling import Vocabulary, fold
 from advgen.ontology.turtle import FOLDER
 from advgen.synthesizer.presets import preset_names

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from advgen.knowledge.catalogue import Catalogues, load_catalogue, own_files
+from advgen.knowledge.catalogue.lookup import Catalogues, load_catalogue, own_files
 
 MAX_SECONDS = 10
 MAX_MEGABYTES = 1000
@@ -48,7 +48,7 @@ def sparql(text: str, catalogues: Catalogues = ()) -> Table | bool:
 
 def _run_worker(request: bytes) -> bytes:
     # The worker imports from where this process does, and not from the current folder (-P).
-    command = [sys.executable, "-P", "-m", "advgen.knowledge.sparql_worker"]
+    command = [sys.executable, "-P", "-m", "advgen.knowledge.graph.sparql_worker"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryFile() as file:
         file.write(request)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
-from advgen.knowledge.entries import Setting
+from advgen.knowledge.catalogue.entries import Setting
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import dimensions, options
 

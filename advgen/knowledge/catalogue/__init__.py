@@ -1,0 +1,1 @@
+"""The published attacks: their entries, finding one by name, and citing them."""

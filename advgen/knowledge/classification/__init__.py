@@ -1,0 +1,1 @@
+"""Placing an attack in the taxonomy: `advgen classify`."""

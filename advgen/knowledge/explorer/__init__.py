@@ -1,0 +1,1 @@
+"""The offline page on which to pick a threat model: `advgen explore`."""

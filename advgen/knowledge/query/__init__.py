@@ -1,0 +1,1 @@
+"""Finding the attacks that fit a threat model: `advgen query`."""
