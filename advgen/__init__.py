@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from advgen.evaluation.evaluate import evaluate
+    from advgen.evaluation.files import load_data
+    from advgen.evaluation.models import load_model
     from advgen.evaluation.perturbation import load_perturbation
     from advgen.evaluation.report.comparing import compare
     from advgen.evaluation.run_folder import open_run
@@ -30,6 +32,8 @@ __all__ = [
     "frameworks",
     "generate",
     "load",
+    "load_data",
+    "load_model",
     "load_perturbation",
     "open_run",
     "plans",
@@ -50,6 +54,8 @@ _HOMES = {
     "frameworks": "advgen.knowledge.graph.frameworks",
     "generate": "advgen.synthesizer.generating",
     "load": "advgen.synthesizer.generating",
+    "load_data": "advgen.evaluation.files",
+    "load_model": "advgen.evaluation.models",
     "load_perturbation": "advgen.evaluation.perturbation",
     "open_run": "advgen.evaluation.run_folder",
     "plans": "advgen.synthesizer.plan",

@@ -76,7 +76,7 @@ def test_mixed_sizes_go_to_the_most_common_and_say_so(tmp_path):
     assert data.x[:].shape == (3, 3, 6, 8) and data.y is None
     assert "1 of 3 images" in data.notes[0]
     assert load_data(tmp_path, "1x4x5").x[:].shape == (3, 1, 4, 5)
-    refused("a size is", load_data, tmp_path, "large")
+    refused("Write a size", load_data, tmp_path, "large")
 
 
 def test_grey_files_have_the_channels_that_the_model_takes(tmp_path):
@@ -124,7 +124,7 @@ def test_class_folders_are_matched_by_name_or_their_order_is_noted(tmp_path):
 
 def test_numbered_folders_are_indices_unless_they_are_names(tmp_path):
     folder(tmp_path, "10/a.png", "2/b.png")
-    assert load_data(tmp_path).y.tolist() == [10, 2]
+    assert load_data(tmp_path, class_order="numeric").y.tolist() == [10, 2]
     assert load_data(tmp_path, None, ["2", "5", "10"]).y.tolist() == [2, 0]
 
 
@@ -193,11 +193,11 @@ def test_tables_as_people_save_them(tmp_path, text):
     [
         ("file,label\na.png,1\ngone.png,0", r"'gone.png' \(line 3\)"),
         ("file,label\nother/a.png,1", "other/a.png"),
-        ("file,label\na.png,1\n./a.png,1", "line 3 .* again"),
-        ("file,label\na.png,", "line 2 .* no label"),
+        ("file,label\na.png,1\n./a.png,1", "Line 3 .* again"),
+        ("file,label\na.png,", "Line 2 .* no label"),
         ("file,label\na.png,N/A", "no label"),
-        ("file,label\na.png,1.000", "no class index"),
-        ("file,label\na.png,-1", "no class index"),
+        ("file,label\na.png,1.000", "not a class index"),
+        ("file,label\na.png,-1", "not a class index"),
         ("file,label\na.png,1,2", "more cells"),
         ("file,label\na.png,cat\nsub/é b.png,Cat", "may be one class"),
         ('file,label,tags\na.png,1,"x\nsub/é b.png,0,y\n', "never closed"),
@@ -205,8 +205,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("file,kind,tags\na.png,1,x", "needs a header"),
         ("file,label,label\na.png,1,2", "two columns"),
         ("file,label\n", "no images"),
-        ("file,label\né b.png,1".encode("cp1252"), "UTF-8"),
-        ("file,label\na.png,1".encode("utf-16"), "UTF-8"),
+        ("file,label\na.png,1".encode("utf-16-le"), "UTF-8"),
     ],
 )
 def test_a_faulty_table_names_the_cause(tmp_path, text, cause):
@@ -239,7 +238,7 @@ def test_other_conventions_for_mask_values(tmp_path):
     data = scene(tmp_path, labels * 255)
     assert data.y[0].tolist() == labels.tolist() and "class 1" in data.notes[0]
     assert scene(tmp_path, labels * 255, mask_ids="plain").y[0].max() == 255
-    assert scene(tmp_path, labels * 3, mask_ids="from-one").y[0].unique().tolist() == [2, 255]
+    assert scene(tmp_path, labels * 3, mask_ids="from-one").y[0].unique().tolist() == [-1, 2]
 
 
 def test_colour_masks_need_a_palette(tmp_path):
@@ -249,9 +248,9 @@ def test_colour_masks_need_a_palette(tmp_path):
     file = tmp_path / "palette.txt"
     file.write_text("224 224 192 Void\n128,0,0,sky\n192 128 128\troad\n")
     for options, indices in [
-        ({"palette": "voc"}, [1, 15, 255]),
-        ({"palette": file}, [0, 1, 255]),
-        ({"palette": file, "class_names": "road,sky"}, [1, 0, 255]),
+        ({"palette": "voc"}, [1, 15, -1]),
+        ({"palette": file}, [0, 1, -1]),
+        ({"palette": file, "class_names": "road,sky"}, [1, 0, -1]),
     ]:
         assert load_data(tmp_path, **options).y[0].tolist() == numpy.array(indices)[labels].tolist()
     refused("#800000", data_fingerprint, load_data(tmp_path, palette="cityscapes"))
@@ -263,7 +262,7 @@ def test_cityscapes_names_and_ids(tmp_path):
     for kind, mask in ("labelIds", ids), ("color", None), ("instanceIds", ids):
         save(tmp_path / f"gtFine/val/ulm/ulm_01_gtFine_{kind}.png", mask)
     data = load_data(tmp_path)
-    assert data.y[0][0].tolist() == [0, 11, 18, 255, 255, 13, 10, 1] and len(data.notes) == 1
+    assert data.y[0][0].tolist() == [0, 11, 18, -1, -1, 13, 10, 1] and len(data.notes) == 1
 
 
 def test_the_cityscapes_table_agrees_with_torchvision():
@@ -271,9 +270,10 @@ def test_the_cityscapes_table_agrees_with_torchvision():
     from advgen.evaluation.loading.masks import MASK_IDS, read_palette
 
     for each in datasets.Cityscapes.classes[:-1]:
-        assert MASK_IDS["cityscapes"][each.id] == each.train_id
+        expected = -1 if each.ignore_in_eval else each.train_id
+        assert MASK_IDS["cityscapes"][each.id] == expected
         if each.name != "polegroup":  # it has the colour of pole
-            assert read_palette("cityscapes", None)[int.from_bytes(each.color)] == each.train_id
+            assert read_palette("cityscapes", None)[int.from_bytes(each.color)] == expected
 
 
 @pytest.mark.parametrize(
@@ -324,7 +324,7 @@ def test_bad_archives(tmp_path, monkeypatch):
     numpy.savez_compressed(file, x=numpy.zeros((1, 3, 999, 999), "uint8"))
     refused("limit of 100 times", load_data, file)
     file.write_text("no archive")
-    refused("cannot read", load_data, file)
+    refused("Cannot read", load_data, file)
 
 
 class Stream(IterableDataset):

@@ -112,7 +112,7 @@ def test_nothing_is_unpickled_unless_allowed(tmp_path, factory):
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("resnet", {}, "a model is"),
+        ("resnet", {}, "A model is"),
         ("best.pth", {}, "--weights"),
         ("absent.py:build", {}, "no file"),
         ("absent_package:build", {}, "absent_package"),

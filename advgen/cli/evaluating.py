@@ -1,10 +1,8 @@
 """The verbs that run a model."""
 
-import itertools
-import os
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,8 +14,11 @@ from advgen.cli.common import (
     refusing_bad_input,
 )
 
+if TYPE_CHECKING:
+    from advgen.evaluation.result import Evaluation
+    from advgen.ontology.spec import Spec
+
 MODEL, DATA, ATTACK, RUN = "Model", "Data", "Attack", "Run"
-RUNS = Path("runs")
 
 
 def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
@@ -39,24 +40,38 @@ def evaluate(
     model: Annotated[
         str,
         _option(
-            MODEL, "timm:NAME, torchvision:NAME, hf:NAME, FILE.py:factory, FILE.onnx, FILE.pt2."
+            MODEL,
+            "timm:NAME, torchvision:NAME, hf:NAME, FILE.py:factory, or an ONNX, torch.export or"
+            " TorchScript file.",
         ),
     ],
     data: Annotated[Path, _option(DATA, "A folder of images, a CSV file beside them, or a .npz.")],
     weights: Annotated[File, _option(MODEL, "A safetensors file or a state dict.")] = None,
     mean: Annotated[
-        Text, _option(MODEL, "What the network expects subtracted: 0.5,0.4,0.4.")
+        Text, _option(MODEL, "The mean that the network expects subtracted, as in 0.5,0.4,0.4.")
     ] = None,
-    std: Annotated[Text, _option(MODEL, "And what it expects the result divided by.")] = None,
-    class_names: Annotated[Text, _option(MODEL, "Its classes in order: cat,dog or a file.")] = None,
+    std: Annotated[Text, _option(MODEL, "The std by which it expects the result divided.")] = None,
+    class_names: Annotated[
+        Text, _option(MODEL, "The model's classes in order: cat,dog or a file.")
+    ] = None,
     allow_code: Annotated[
         bool, _option(MODEL, "Load files that can run code.", "--allow-code")
     ] = False,
     size: Annotated[Text, _option(DATA, "224, or HEIGHTxWIDTH. Default: the model's.")] = None,
     labels: Annotated[File, _option(DATA, "A table of file names and labels.")] = None,
+    label_key: Annotated[Text, _option(DATA, "The column or array that holds the labels.")] = None,
+    class_order: Annotated[
+        Text, _option(DATA, "For numbered class folders: numeric, or sorted as in ImageFolder.")
+    ] = None,
+    bit_depth: Annotated[
+        int | None, _option(DATA, "The bits that 16-bit images use, such as 12.")
+    ] = None,
+    layout: Annotated[Text, _option(DATA, "The axes of a .npz file: NCHW or NHWC.")] = None,
     masks: Annotated[File, _option(DATA, "A folder of label maps, named like the images.")] = None,
     palette: Annotated[File, _option(DATA, "For colour masks: cityscapes, voc, a file.")] = None,
-    mask_ids: Annotated[Text, _option(DATA, "plain, cityscapes, binary or from-one.")] = None,
+    mask_ids: Annotated[
+        Text, _option(DATA, "How masks number classes: plain, cityscapes, binary or from-one.")
+    ] = None,
     unlabelled: Annotated[
         bool, _option(DATA, "Take the model's predictions as labels.", "--unlabelled")
     ] = False,
@@ -88,66 +103,54 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Generate an attack, run it on a model, and verify the result."""
-    command = _command(locals())
+    flags = SimpleNamespace(**locals())
     from advgen.synthesizer.plan import read_spec
 
     with refusing_bad_input(as_json):
-        # Both before the seconds that torch takes to load.
+        # Both are checked before the seconds that torch takes to load.
         stated, least = read_spec(spec, extensions or ()), gate.read_share(fail_under)
-
-        from advgen.cli.reporting import progress_bar, report
-        from advgen.evaluation import evaluate as evaluation
-        from advgen.evaluation.files import load_data
-        from advgen.evaluation.models import load_model
-        from advgen.evaluation.team import under_torchrun
-
-        folder, device = _run_folder(out, "run", command), _chosen(device)
-        statistics: dict[str, Any] = {"mean": mean, "std": std}
-        network = load_model(model, device, weights=weights, allow_code=allow_code, **statistics)
-        reading: dict[str, Any] = {"model": network, "class_names": class_names, "shape": size}
-        reading |= statistics
-        coding: dict[str, Any] = {"palette": palette, "mask_ids": mask_ids}
-        images = load_data(
-            data, labels=labels, masks=masks, unlabelled=unlabelled, **coding, **reading
-        )
-        reading |= {"shape": size or images.x[0].shape} | (coding if fit_masks or not masks else {})
-        fitting = fit and load_data(fit, labels=fit_labels, masks=fit_masks, **reading)
-        surrogates = [
-            # A hub's model knows its own normalisation; any other is taken to share the victim's.
-            load_model(name, device, weights=file, allow_code=allow_code, usual=(mean, std))
-            for name, file in _with_weights("surrogate", surrogate, surrogate_weights)
-        ]
-        detectors = [
-            load_model(name, device, weights=file, allow_code=allow_code, victim=network)
-            for name, file in _with_weights("detector", detector, detector_weights)
-        ]
-        with under_torchrun() as team, progress_bar(team.is_first) as progress:
-            result = evaluation.evaluate(
-                stated,
-                network,
-                images,
-                attack=attack or None,
-                fit=fitting,
-                surrogate=surrogates,
-                seed=seed,
-                fast=tuning or fast,
-                detectors=detectors,
-                class_names=images.class_names,
-                sweep=sweep,
-                out=folder,
-                png=png,
-                shard_size=shard_size,
-                distributed=team.size > 1,
-                allow_chance=allow_chance,
-                extensions=extensions or (),
-                progress=progress,
-                command=command,
-            )
-        if not team.is_first:
-            return
-        report(result, folder, as_json)
-    if least is not None:
+        result = _run_and_report(stated, flags)
+    if result is not None and least is not None:
         gate.enforce(result, least)
+
+
+def _run_and_report(stated: "Spec", flags: SimpleNamespace) -> "Evaluation | None":
+    """Under torchrun, only the first process reports and returns the result."""
+    from advgen.cli.inputs import load_inputs
+    from advgen.cli.placement import chosen_device, run_folder
+    from advgen.cli.reporting import progress_bar, report
+    from advgen.evaluation import evaluate as evaluation
+    from advgen.evaluation.team import under_torchrun
+
+    command = _command(flags)
+    folder = run_folder(flags.out, "run", command)
+    inputs = load_inputs(flags, chosen_device(flags.device))
+    with under_torchrun() as team, progress_bar(team.is_first) as progress:
+        result = evaluation.evaluate(
+            stated,
+            inputs.model,
+            inputs.data,
+            attack=flags.attack or None,
+            fit=inputs.fit,
+            surrogate=inputs.surrogates,
+            seed=flags.seed,
+            fast=flags.tuning or flags.fast,
+            detectors=inputs.detectors,
+            class_names=inputs.data.class_names,
+            sweep=flags.sweep,
+            out=folder,
+            png=flags.png,
+            shard_size=flags.shard_size,
+            distributed=team.size > 1,
+            allow_chance=flags.allow_chance,
+            extensions=flags.extensions or (),
+            progress=progress,
+            command=command,
+        )
+    if not team.is_first:
+        return None
+    report(result, folder, flags.as_json)
+    return result
 
 
 def demo(
@@ -155,63 +158,28 @@ def demo(
 ) -> None:
     """Train a small segmenter on synthetic street scenes, then make its pedestrians vanish."""
     with refusing_bad_input(as_json):
+        from advgen.cli.placement import chosen_device, run_folder
         from advgen.cli.reporting import progress_bar, report, show_examples
         from advgen.demo.story import run_demo
         from advgen.evaluation.run_folder import require_unused
 
-        folder = _run_folder(out, "demo", None)
+        folder = run_folder(out, "demo", None)
         require_unused(folder)
         with progress_bar() as progress:
-            result = run_demo(_chosen(device), seed, progress)
+            result = run_demo(chosen_device(device), seed, progress)
         if not as_json:
             show_examples(result)
         report(result, result.save(folder), as_json)
 
 
-def _command(arguments: dict[str, Any]) -> list[str]:
+def _command(flags: SimpleNamespace) -> list[str]:
     """The command line in one spelling, by which an unfinished run is recognised."""
+    arguments = dict(vars(flags))
     words = ["advgen", "evaluate", arguments.pop("spec")]
-    flags = {"extensions": "extension", "as_json": "json"}
+    spellings = {"extensions": "extension", "as_json": "json"}
     arguments["no_fast"] = not arguments.pop("fast")
     for name, value in arguments.items():
-        flag = "--" + flags.get(name, name).replace("_", "-")
+        flag = "--" + spellings.get(name, name).replace("_", "-")
         for each in value if isinstance(value, list) else [value] * bool(value):
             words += [flag] if each is True else [flag, str(each)]
     return words
-
-
-def _with_weights(kind: str, names: Texts, files: Texts) -> list[tuple[str, str | None]]:
-    if files and len(files) != len(names or ()):
-        raise ValueError(f"give one --{kind}-weights for each --{kind}, in the same order")
-    return list(zip(names or (), files or itertools.repeat(None), strict=False))
-
-
-def _run_folder(given: Path | None, stem: str, command: list[str] | None) -> Path:
-    """The one that was asked for; else that of the same command, if unfinished; else a new one."""
-    from advgen.evaluation.resuming import require_free, unfinished
-
-    begun = (
-        each
-        for each in sorted(RUNS.glob(f"{stem}-*"))
-        if (manifest := unfinished(each)) and manifest.get("command") == command
-    )
-    numbered = (RUNS / f"{stem}-{number}" for number in itertools.count(1))
-    folder = given or next(begun, None) or next(each for each in numbered if not each.exists())
-    if os.environ.get("RANK", "0") == "0":
-        require_free(folder)
-        if unfinished(folder):
-            print(f"Taking up the unfinished run in {folder}.", file=sys.stderr)
-    return folder
-
-
-def _chosen(device: str | None) -> str:
-    import torch
-
-    if device in (None, "cuda") and torch.cuda.is_available():
-        device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    device = device or "cpu"
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"cannot use the device {device}: {error}") from error
-    return device

@@ -1,70 +1,29 @@
-"""Images with their labels, whether in memory or read on demand."""
+"""Images with their labels, from whatever a caller passes in Python."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from advgen.evaluation.errors import InputError
-from advgen.evaluation.loading.columns import OnDemand, Selection
-from advgen.evaluation.loading.datasets import dataset_columns
+from advgen.evaluation.loading.classes import in_model_order
+from advgen.evaluation.loading.columns import (
+    Data,
+    OnDemand,
+    checked_images,
+    checked_labels,
+    tag_sets,
+)
+from advgen.evaluation.loading.datasets import is_dataset, load_dataset
+from advgen.evaluation.loading.images import looks_channels_first
 from advgen.evaluation.loading.normalising import Statistic, statistics, to_pixels
+from advgen.evaluation.loading.options import Options
 
-SHARD_PIXELS, SHARD_IMAGES = 2**22, 500
+__all__ = ["Data", "as_data", "checked_images"]
+
 SAMPLED_IMAGES = 64
-
-
-@dataclass(frozen=True)
-class Data:
-    """`x` and `y` have a length, and give tensors when sliced or indexed with a tensor."""
-
-    x: Any
-    y: Any = None
-    names: Sequence[str] | None = None  # relative paths, with forward slashes
-    tags: Sequence[frozenset[str]] | None = None
-    class_names: Sequence[str] | None = None  # what the labels were matched to
-    notes: Sequence[str] = ()  # what reading assumed or changed, for the report
-
-    def __len__(self) -> int:
-        return len(self.x)
-
-    def select(self, index: Tensor) -> "Data":
-        def pick(items: Sequence[Any] | None) -> list[Any] | None:
-            return None if items is None else [items[each] for each in index.tolist()]
-
-        y = None if self.y is None else Selection(self.y, index)
-        x = Selection(self.x, index)
-        return replace(self, x=x, y=y, names=pick(self.names), tags=pick(self.tags))
-
-    def shards(self) -> Iterator[Tensor]:
-        """Indices of as many images as are held in memory at once."""
-        return iter(torch.arange(len(self), device="cpu").split(self.shard_size()))
-
-    def shard_size(self) -> int:
-        return min(SHARD_IMAGES, max(1, SHARD_PIXELS // self.x[0][0].numel()))
-
-    def samples(self, size: int) -> list[Tensor]:
-        """Shards that each take every so many images, and so are each like the whole."""
-        count = -(-len(self) // size)
-        return [torch.arange(first, len(self), count, device="cpu") for first in range(count)]
-
-    def images(self, index: Tensor) -> Tensor:
-        return checked_images(self.x[index])
-
-    def labels(self, index: Tensor) -> Tensor | None:
-        """As (N, H, W): a class label is a one-pixel label map."""
-        if self.y is None:
-            return None
-        y = _checked_labels(self.y[index])
-        return y.cpu().long().reshape(len(y), *(y.shape[-2:] if y.ndim > 2 else (1, 1)))
-
-    def fingerprints(self) -> list[bytes]:
-        images = (image for index in self.shards() for image in self.images(index).cpu())
-        return [hashlib.sha256(image.contiguous().numpy()).digest() for image in images]
 
 
 def as_data(
@@ -72,41 +31,62 @@ def as_data(
     y: Any = None,
     tags: Sequence[Any] | None = None,
     *,
+    model: Any = None,
     class_names: Sequence[str] | None = None,
     mean: Statistic | None = None,
     std: Statistic | None = None,
     is_normalised: bool | None = None,
+    layout: str | None = None,
 ) -> Data:
-    """From tensors, arrays, a torch Dataset or a DataLoader.
+    """Check and wrap tensors, arrays, a data set or a loader.
 
-    A tag is a string or a collection of strings for each image. A data set that names its classes
-    is matched to `class_names`. With `mean` and `std`, normalised images are turned back into
-    pixels; unless `is_normalised` says so, they are those that leave [0, 1].
+    A tag is a string or a collection of strings for each image. Data that names its classes is
+    matched to `class_names`, and `model` supplies the preprocessing of PIL images. With `mean` and
+    `std`, normalised images are turned back into pixels. Unless `is_normalised` says otherwise,
+    images count as normalised if they leave [0, 1].
     """
-    if isinstance(x, Dataset | DataLoader):
-        images, labels, notes = dataset_columns(x, class_names)
-        data = Data(images, labels, notes=notes)
+    names = class_names or getattr(model, "class_names", None)
+    options = Options(class_names=names, model=model, layout=layout, unlabelled=y is not None)
+    if isinstance(x, Data):
+        data = x
+        if names and y is None and data.has_own_order and data.class_names:
+            data = in_model_order(data, data.class_names, names)
+    elif is_dataset(x):
+        data = load_dataset(x, options)
+        if not hasattr(x, "features"):  # a Subset lists all classes, and the model may have fewer
+            data = replace(data, class_names=data.class_names if data.assumption else names)
     else:
-        data = x if isinstance(x, Data) else Data(_tensor(x, "x"))
+        data = Data(_channels_first(_tensor(x, "x"), layout))
     if y is not None:
-        data = replace(data, y=_tensor(y, "y"))
+        data = replace(data, y=_tensor(y, "y"), assumption=None, has_own_order=False)
     if tags is not None:
         data = replace(data, tags=tag_sets(tags))
     if not len(data):
-        raise InputError("there are no images")
+        raise InputError("There are no images.")
     for name, column in ("labels", data.y), ("tags", data.tags):
         if column is not None and len(column) != len(data):
-            raise InputError(f"there are {len(data)} images, but {len(column)} {name}")
+            raise InputError(f"There are {len(data)} images, but {len(column)} {name}.")
     if mean is not None or std is not None or is_normalised:
         data = _in_pixels(data, *statistics(mean, std), is_normalised)
     checked_images(data.x[:1])
     if data.y is not None:
-        _checked_labels(data.y if isinstance(data.y, Tensor) else data.y[:1])
+        checked_labels(data.y if isinstance(data.y, Tensor) else data.y[:1])
     return data
 
 
-def tag_sets(tags: Sequence[Any]) -> list[frozenset[str]]:
-    return [frozenset([each] if isinstance(each, str) else each) for each in tags]
+def _channels_first(x: Tensor, layout: str | None) -> Tensor:
+    if x.ndim != 4 or layout == "NCHW":
+        return x
+    if layout == "NHWC":
+        return x.movedim(3, 1)
+    if not looks_channels_first(x.shape[1:]):
+        raise InputError(
+            f"The images must have their channels first, as (N, C, H, W), but x has the shape"
+            f" {tuple(x.shape)}. If it is (N, H, W, C), pass x.permute(0, 3, 1, 2), and wrap a"
+            " model that takes channels last in a function that permutes them back. If the"
+            f" images do have {x.shape[1]} channels, pass advgen.load_data(x, layout='NCHW')."
+        )
+    return x
 
 
 def _in_pixels(data: Data, mean: Tensor, std: Tensor, is_normalised: bool | None) -> Data:
@@ -124,40 +104,13 @@ def _in_pixels(data: Data, mean: Tensor, std: Tensor, is_normalised: bool | None
     return replace(data, x=pixels, notes=[*data.notes, note])
 
 
-def _checked_labels(y: Tensor) -> Tensor:
-    if y.ndim in (2, 4) and y.shape[1] > 1:
-        raise InputError(
-            "y has several values for each image: for one-hot labels, pass y.argmax(1)"
-        )
-    if y.is_floating_point() and (y != y.round()).any():
-        raise InputError("y must hold class indices, but has fractions")
-    return y
-
-
 def _tensor(values: Any, name: str) -> Tensor:
     try:
         tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"{name} must be a tensor or an array, not {type(values).__name__}"
+            f"{name} must be a tensor or an array, not {type(values).__name__}."
         ) from error
     if not tensor.ndim:
-        raise InputError(f"{name} must have a first axis with one entry for each image")
+        raise InputError(f"{name} must have a first axis with one entry for each image.")
     return tensor.detach()
-
-
-def checked_images(x: Tensor) -> Tensor:
-    if x.ndim != 4:
-        raise InputError(f"images must have the shape (N, C, H, W), not {tuple(x.shape)}")
-    if not x.is_floating_point():
-        raise InputError(f"images must be floats in [0, 1], not {x.dtype}: pass x / 255")
-    low, high = (float(each) for each in x.aminmax())
-    if not 0 <= low <= high <= 1:
-        if not x.isfinite().all():
-            raise InputError("the images hold NaN or infinite values")
-        if low >= 0 and high > 4:
-            fix = "divide them by 255"
-        else:
-            fix = "they look normalised: declare the mean and std that were applied"
-        raise InputError(f"images must lie in [0, 1], but span [{low:.3g}, {high:.3g}]; {fix}")
-    return x.float()

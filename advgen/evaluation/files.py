@@ -1,6 +1,8 @@
-"""Data from folders, tables of labels and .npz files."""
+"""`load_data`: images and labels from folders, tables, .npz files and data sets."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +10,18 @@ from advgen.evaluation.data import Data, as_data
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.loading.archives import load_archive
 from advgen.evaluation.loading.classes import ClassNames, read_class_names
-from advgen.evaluation.loading.folders import image_and_mask_folders, load_folder
+from advgen.evaluation.loading.datasets import is_dataset, load_dataset
+from advgen.evaluation.loading.folders import load_folder
 from advgen.evaluation.loading.images import File, read_image, read_size
 from advgen.evaluation.loading.normalising import Statistic
+from advgen.evaluation.loading.options import Options
 from advgen.evaluation.loading.tables import TABLE_SUFFIXES
 
 __all__ = ["load_data", "read_image"]
 
 
 def load_data(
-    path: File,
+    path: File | Any,
     shape: str | int | Sequence[int] | None = None,
     class_names: ClassNames | None = None,
     *,
@@ -25,42 +29,48 @@ def load_data(
     labels: File | None = None,
     masks: File | None = None,
     unlabelled: bool = False,
+    label_key: str | int | None = None,
+    class_order: str | None = None,
     palette: File | None = None,
     mask_ids: str | None = None,
+    bit_depth: int | None = None,
+    layout: str | None = None,
     mean: Statistic | None = None,
     std: Statistic | None = None,
 ) -> Data:
     """Read a folder of images, a table that lists the images beside it, or a .npz file.
 
-    `model` supplies the size, preprocessing and class names that are not given. Every option may
-    be text, as typed on a command line. `mean` and `std` serve arrays that are stored normalised.
+    In place of a path, it also takes a data set, a loader or a tensor. `model` supplies the size,
+    preprocessing and class names that are not given. `mean` and `std` are for arrays that are
+    stored normalised. docs/models-and-data.md describes every option.
     """
-    path = Path(path)
-    size = None if shape is None else read_size(shape)
     names = read_class_names(class_names) if class_names else getattr(model, "class_names", None)
-    if not path.exists():
-        raise InputError(f"there is no folder or file {path}")
-    if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES and labels is None:
-        path, labels = path.parent, path
-    if path.is_file():
-        if labels or masks or palette or mask_ids or unlabelled:
-            raise InputError(f"the options for labels and masks need a folder, not {path}")
-        data = load_archive(path, size or getattr(model, "input_shape", None), names)
-        return as_data(data, mean=mean, std=std)
-    if masks and unlabelled:
-        raise InputError("--masks and --unlabelled contradict each other")
-    if not (labels or masks):
-        path, masks = image_and_mask_folders(path)
-    if (palette or mask_ids) and not masks:
-        raise InputError("--palette and --mask-ids describe masks: give --masks too")
-    return load_folder(
-        path,
-        size,
-        names,
-        model,
+    options = Options(
+        shape=None if shape is None else read_size(shape),
+        class_names=names,
+        model=model,
         labels=Path(labels) if labels else None,
-        masks=Path(masks) if masks and not unlabelled else None,
+        masks=Path(masks) if masks else None,
         unlabelled=unlabelled,
-        palette=palette,
+        label_key=label_key,
+        class_order=class_order,
+        palette=os.fspath(palette) if palette else None,
         mask_ids=mask_ids,
+        bit_depth=bit_depth,
+        layout=layout and layout.upper(),
     )
+    if isinstance(path, str | os.PathLike):
+        path = Path(path)
+        if not path.exists():
+            raise InputError(f"There is no folder or file {path}.")
+        if path.is_dir():
+            return load_folder(path, options)
+        if path.suffix.lower() in TABLE_SUFFIXES and not labels:
+            return load_folder(path.parent, replace(options, labels=path))
+    if labels or masks or (palette and not is_dataset(path)):
+        raise InputError("--labels, --masks and --palette go with a folder of images.")
+    if isinstance(path, Path):
+        return as_data(load_archive(path, options), mean=mean, std=std)
+    if is_dataset(path):
+        return as_data(load_dataset(path, options), mean=mean, std=std)
+    return as_data(path, mean=mean, std=std, layout=options.layout)

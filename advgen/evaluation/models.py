@@ -1,8 +1,10 @@
-"""Models by name: a factory, a hub's model, or a file."""
+"""`load_model`: a model from a factory, a hub or a file."""
 
 import importlib.util
 import inspect
+import os
 import pkgutil
+import re
 import sys
 from operator import attrgetter
 from pathlib import Path
@@ -12,12 +14,19 @@ import torch
 from torch import nn
 
 from advgen.evaluation.errors import InputError
-from advgen.evaluation.loading import hubs
 from advgen.evaluation.loading.common import existing_file, explained
 from advgen.evaluation.loading.images import File
+from advgen.evaluation.loading.models import hubs
+from advgen.evaluation.loading.models.programs import Exported, Onnx, Scripted
+from advgen.evaluation.loading.models.weights import (
+    State,
+    is_torchscript,
+    load_weights,
+    read_checkpoint,
+    read_weights,
+    require_trust,
+)
 from advgen.evaluation.loading.normalising import Normalised, Statistic, normalised
-from advgen.evaluation.loading.programs import Exported, Onnx
-from advgen.evaluation.loading.weights import load_weights, read_weights
 from advgen.templates.blocks.model import borrowed
 
 __all__ = ["Normalised", "load_model", "normalised"]
@@ -26,12 +35,12 @@ HUBS = {"timm": hubs.from_timm, "torchvision": hubs.from_torchvision, "hf": hubs
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")
 FORMS = (
     "package.module:factory, path/to/file.py:factory, timm:NAME, torchvision:NAME, hf:NAME,"
-    " FILE.pt2 or FILE.onnx"
+    " FILE.pt2, FILE.onnx or a TorchScript file"
 )
 
 
 def load_model(
-    name: str,
+    name: File,
     device: str = "cpu",
     *,
     weights: File | None = None,
@@ -41,65 +50,78 @@ def load_model(
     usual: tuple[Statistic | None, Statistic | None] = (None, None),
     victim: Any = None,
 ) -> Any:
-    """A model that takes images in [0, 1]; `mean` and `std` are what the network expects applied.
+    """Load a model that takes images in [0, 1].
 
-    `allow_code` admits files that can run code when they are read: programs and full pickles.
-    `usual` is the mean and std for a network that brings none of its own. A factory with a
-    parameter `model` is given the `victim`.
+    `mean` and `std` are the normalisation that the network expects; `usual` is the pair for a
+    network that is given none and brings none. `allow_code` admits files that can run code when
+    they are read. A factory with a parameter `model` is given the `victim`.
     """
-    hub, _, rest = name.partition(":")
-    suffix = Path(name).suffix.lower()
+    name = os.fspath(name)
     # A private seed, so that a factory without stored weights builds the same model every time.
-    with explained(f"cannot load {name}"), borrowed(0), torch.enable_grad():
-        state = None if weights is None else read_weights(Path(weights), allow_code)
-        if hub in HUBS and rest:
-            model: Any = HUBS[hub](rest, state)
-        elif suffix in (".pt2", ".onnx"):
-            if state is not None:
-                raise InputError(f"{name} holds its own weights, so it takes no others")
-            model = _program(existing_file(Path(name)), device, allow_code)
-        elif suffix in CHECKPOINTS:
-            raise InputError(
-                f"{name} is a checkpoint: give it as --weights, and its architecture as the"
-                " model, such as path/to/file.py:factory or timm:resnet50"
-            )
-        else:
-            model = _factory(name, victim)
-            if state is not None:
-                load_weights(model, state)
+    with explained(f"Cannot load {name}"), borrowed(0), torch.enable_grad():
+        state = None if weights is None else read_weights(os.fspath(weights), allow_code)
+        model = _network(name, state, device, allow_code, victim)
         if mean is None and std is None and not isinstance(model, Normalised):
             mean, std = usual
         model = normalised(model, mean, std)
         return model.to(device) if isinstance(model, nn.Module) else model
 
 
-def _program(path: Path, device: str, allow_code: bool) -> nn.Module:
-    if path.suffix.lower() == ".onnx":
-        return Onnx(path, device)
-    if not allow_code:
-        raise InputError(
-            f"loading the torch.export program {path} can run code: pass --allow-code if you"
-            " trust the file"
-        )
-    return Exported(path, device)
+def _network(name: str, state: State | None, device: str, allow_code: bool, victim: Any) -> Any:
+    hub, _, rest = name.partition(":")
+    if hub in HUBS and rest:
+        return HUBS[hub](rest, state)
+    graph = re.fullmatch(r"(.*?\.onnx)(?::(.+))?", name, re.IGNORECASE)
+    path = Path(graph[1] if graph else name)
+    if not (graph or path.suffix.lower() in (".pt2", *CHECKPOINTS) or os.path.isfile(path)):
+        model = _factory(name, victim)
+        if state is not None:
+            load_weights(model, state)
+        return model
+    if state is not None and path.suffix != ".py":
+        raise InputError(f"{name} holds its own weights, so leave out --weights.")
+    if graph:
+        return Onnx(existing_file(path), device, graph[2])
+    return _saved_model(path, device, allow_code)
+
+
+def _saved_model(path: Path, device: str, allow_code: bool) -> nn.Module:
+    if path.suffix.lower() == ".pt2":
+        require_trust(existing_file(path), "a torch.export program", allow_code)
+        return Exported(path, device)
+    if is_torchscript(path):
+        require_trust(path, "a TorchScript program", allow_code)
+        return Scripted(path, device)
+    if path.suffix.lower() not in CHECKPOINTS:
+        raise _unknown_form(str(path))
+    if path.is_file() and isinstance(content := read_checkpoint(path, allow_code), nn.Module):
+        return content.eval()
+    raise InputError(
+        f"{path} is not a whole model. If it is a checkpoint, pass it as --weights, and name its"
+        " architecture with --model, such as path/to/file.py:factory or timm:resnet50."
+    )
+
+
+def _unknown_form(name: str) -> InputError:
+    return InputError(f"{name!r} does not name a model. A model is {FORMS}.")
 
 
 def _factory(name: str, victim: Any) -> Any:
     place, _, attribute = name.rpartition(":")
     if not place or not attribute:
-        raise InputError(f"a model is {FORMS}, not {name!r}")
+        raise _unknown_form(name)
     if place.endswith(".py"):
         found = attrgetter(attribute)(_import_file(existing_file(Path(place))))
     else:
         _search_first("")  # as `python -m` would
         found = pkgutil.resolve_name(name)
-    with explained(f"calling {name} without arguments failed"):
+    with explained(f"Calling {name} without arguments failed"):
         if isinstance(found, nn.Module):
             return found
         takes_victim = victim is not None and "model" in inspect.signature(found).parameters
         model = found(model=victim) if takes_victim else found()
     if not callable(model):
-        raise InputError(f"{name} returns {type(model).__name__}, not a model")
+        raise InputError(f"{name} returns {type(model).__name__}, not a model.")
     return model
 
 

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from advgen.evaluation.data import Data
+from advgen.evaluation.loading.columns import Data
 
 SEARCH_DEPTH = 4
 

@@ -22,14 +22,15 @@ def is_image(name: str) -> bool:
 def list_images(root: Path) -> tuple[list[str], list[str]]:
     """Sorted paths below the root, with forward slashes, and a note on any other files."""
     if not root.is_dir():
-        raise InputError(f"there is no folder {root}")
+        raise InputError(f"There is no folder {root}.")
     images: list[str] = []
     others: list[str] = []
     for name in _walk(root, "", ()):
         (images if is_image(name) else others).append(name)
     if not images:
-        raise InputError(f"there are no images in {root}" + f", only {some(others)}" * bool(others))
-    note = f"Files in {root} that are not images were passed over: {some(others)}."
+        instead = f", only {some(others)}" if others else ""
+        raise InputError(f"There are no images in {root}{instead}.")
+    note = f"Files in {root} that are not images were ignored: {some(others)}."
     return images, [note] * bool(others)
 
 
@@ -41,7 +42,7 @@ def _visible(folder: Path) -> list[str]:
     try:
         names = os.listdir(folder)
     except OSError as error:
-        raise InputError(f"cannot list {folder}: {error.strerror}") from error
+        raise InputError(f"Cannot list the folder {folder}: {error.strerror}.") from error
     return sorted(name for name in names if not name.startswith(".") and name not in LITTER)
 
 
@@ -49,7 +50,7 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
     """Links are followed, because subsets are often made of them."""
     real = folder.resolve()
     if real in above:
-        raise InputError(f"{folder} is a link to a folder that contains it")
+        raise InputError(f"{folder} is a link to a folder that contains it. Remove the link.")
     for name in _visible(folder):
         path = os.path.join(folder, name)
         if os.path.isdir(path):
@@ -57,4 +58,4 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
         elif os.path.exists(path):
             yield prefix + name
         else:
-            raise InputError(f"{path} is a link to something that is missing")
+            raise InputError(f"{path} is a link to something that is missing.")

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,15 @@ from torch import Tensor
 
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.loading import cityscapes
-from advgen.evaluation.loading.classes import match_classes
-from advgen.evaluation.loading.columns import OnDemand
-from advgen.evaluation.loading.common import read_text, some
-from advgen.evaluation.loading.images import File, header, opened
+from advgen.evaluation.loading.classes import class_indices
+from advgen.evaluation.loading.columns import Assumption, Data, OnDemand
+from advgen.evaluation.loading.common import option, read_text, some
+from advgen.evaluation.loading.images import File, header, loses_low_byte, opened
 from advgen.evaluation.loading.listing import list_images
+from advgen.evaluation.loading.options import Options
 from advgen.ontology.spelling import fold
 
-VOID = 255
+VOID = -1  # never a class, whereas 255 is one in a large model
 VOID_NAMES = {"void", "ignore", "unlabelled", "unlabeled"}
 # What may follow the name of the image in that of its mask, the most telling first.
 ENDINGS = (
@@ -30,71 +31,138 @@ ENDINGS = (
     *("", "_mask", "-mask", "_label", "_labels", "_seg", "_segmentation", "_gt", "_L"),
     *("_gtFine_color", "_gtCoarse_color"),
 )
-MASK_IDS: dict[str, Mapping[int, int] | None] = {
-    "plain": None,
+MASK_IDS: dict[str, Mapping[int, int]] = {
     "binary": {0: 0, 1: 1, 255: 1},
-    "from-one": {0: VOID, VOID: VOID} | {each: each - 1 for each in range(1, VOID)},
-    "cityscapes": dict.fromkeys([*range(cityscapes.LABEL_IDS), VOID], VOID)
+    "cityscapes": dict.fromkeys([*range(cityscapes.LABEL_IDS), 255], VOID)
     | {label: index for index, (label, _) in enumerate(cityscapes.CLASSES.values())},
+}
+# What is noted when ids are read in a way that nobody asked for, and the models that it suits.
+ASSUMPTIONS = {
+    "binary": Assumption(
+        [2],
+        "The masks hold only 0 and 255, so 255 was read as class 1",
+        f"To keep the values as they are, pass {option('mask_ids', 'plain')}. To confirm this"
+        " reading, pass --mask-ids binary.",
+    ),
+    "cityscapes": Assumption(
+        [19, 20],  # some models have a last class for void
+        "The Cityscapes label ids in the masks were mapped to its 19 training ids",
+        f"To keep the values as they are, pass {option('mask_ids', 'plain')}. To confirm this"
+        " reading, pass --mask-ids cityscapes.",
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Legend:
+    """What the pixels of masks mean."""
+
     palette: Mapping[int, int] | None  # from 0xRRGGBB
     ids: str | None  # None leaves it to the name of each file
+    class_count: int | None
+
+    @classmethod
+    def of(cls, options: Options) -> "Legend":
+        if options.palette:
+            return cls(read_palette(options.palette, options.class_names), None, None)
+        ids = options.mask_ids or getattr(options.model, "mask_ids", None)
+        return cls(None, ids, options.class_count)
+
+    def settled(
+        self, masks: Iterable[Tensor], data: Data, options: Options
+    ) -> tuple["Legend", Data]:
+        """Choose the ids if nobody stated them, and record the choice in the data."""
+        if self.ids and not options.mask_ids:
+            note = f"The masks were read with --mask-ids {self.ids}, as the model specifies."
+            return self, replace(data, notes=[*data.notes, note])
+        if self.ids is None and self.palette is None and _are_black_and_white(masks):
+            return replace(self, ids="binary"), _assuming("binary", data)
+        return self, data
 
     def read(self, path: Path, size: Sequence[int] | None = None) -> Tensor:
-        with opened(path) as file:
-            if file.format in ("JPEG", "MPO"):
-                raise InputError(f"the mask {path} is a JPEG, whose compression changes labels")
-            mask = ImageOps.exif_transpose(file)
+        with opened(path) as mask:
+            return self.convert(mask, str(path), size)
+
+    def convert(self, mask: Image.Image, name: str, size: Sequence[int] | None = None) -> Tensor:
+        if mask.format in ("JPEG", "MPO"):
+            raise InputError(
+                f"The mask {name} is a JPEG file, whose compression changes labels. Use PNG."
+            )
+        if loses_low_byte(mask):
+            raise InputError(
+                f"The mask {name} has several 16-bit channels, which cannot be decoded exactly."
+                " Save it with one channel."
+            )
+        mask = ImageOps.exif_transpose(mask)
         if size:
             mask = mask.resize((size[1], size[0]), Image.Resampling.NEAREST)
         palette = self.palette
-        if palette is None and re.search("_gt(Fine|Coarse)_color$", path.stem):
+        if palette is None and re.search(r"_gt(Fine|Coarse)_color\.\w+$", name):
             palette = read_palette("cityscapes", None)
-        if palette is not None:
-            colours = numpy.asarray(mask.convert("RGB"), numpy.int64) @ [2**16, 2**8, 1]
-            return _mapped(colours, palette, path, "the colour #{:06x}, which the palette lacks")
-        values = _indices(mask, path)
-        ids = self.ids or ("cityscapes" if _has_label_ids(path.name) else "plain")
-        if table := MASK_IDS[ids]:
-            return _mapped(values, table, path, f"the value {{}}, which is no {ids} id")
-        return torch.from_numpy(values)
+        if palette is None:
+            return self.labels(_indices(mask, name), name)
+        colours = numpy.asarray(mask.convert("RGB"), numpy.int64) @ [2**16, 2**8, 1]
+        return _mapped(colours, palette, name, "the colour #{:06x}, which is not in the palette")
+
+    def labels(self, values: NDArray[Any], name: str) -> Tensor:
+        """The class of each pixel, from the numbers that the mask stores."""
+        ids = self.ids or ("cityscapes" if _has_label_ids(name) else "plain")
+        if ids in MASK_IDS:
+            return _mapped(values, MASK_IDS[ids], name, f"the value {{}}, which is not a {ids} id")
+        labels = torch.from_numpy(values.astype(numpy.int64))
+        if ids == "plain":
+            return labels
+        # Counting from one, 255 stands for class 254 in a model that has it, and else for void.
+        has_class = self.class_count >= 255 if self.class_count else values.itemsize > 1
+        return (labels - 1).masked_fill((labels == 255) & (not has_class), VOID)
+
+
+def _assuming(ids: str, data: Data) -> Data:
+    assumed = ASSUMPTIONS[ids]
+    return replace(data, assumption=assumed, notes=[*data.notes, f"{assumed.reading}."])
+
+
+def _are_black_and_white(masks: Iterable[Tensor]) -> bool:
+    seen: set[int] = set()
+    for mask in masks:
+        seen.update(mask.unique().tolist())
+        if seen - {0, 255}:
+            return False
+    return 255 in seen
 
 
 def _has_label_ids(name: str) -> bool:
     return bool(re.search(r"_gt(Fine|Coarse)_labelIds\.\w+$", name))
 
 
-def _indices(mask: Image.Image, path: Path) -> NDArray[numpy.int64]:
+def _indices(mask: Image.Image, name: str) -> NDArray[Any]:
     values = numpy.atleast_3d(numpy.asarray(mask))
     if mask.mode == "F" and (values != values.round()).any():
-        raise InputError(f"the mask {path} holds fractions, not class indices")
+        raise InputError(f"The mask {name} holds fractions, not class indices.")
     if values.shape[2] >= 3 and (values[..., 1:3] != values[..., :1]).any():
         raise InputError(
-            f"the mask {path} is in colour, and colours do not say which class is which: give"
-            " --palette (cityscapes, voc or a file), or use grey or palette masks of class indices"
+            f"The mask {name} is in colour, and colours do not say which class is which. Pass"
+            f" {option('palette', 'FILE')}, where FILE lists the colours or is `cityscapes` or"
+            " `voc`."
         )
-    return (values[..., 0] != 0 if mask.mode == "1" else values[..., 0]).astype(numpy.int64)
+    return values[..., 0] != 0 if mask.mode == "1" else values[..., 0]
 
 
-def _mapped(values: NDArray[Any], table: Mapping[int, int], path: Path, unknown: str) -> Tensor:
+def _mapped(values: NDArray[Any], table: Mapping[int, int], name: str, unknown: str) -> Tensor:
     distinct, places = numpy.unique(values, return_inverse=True)
     if strangers := [each for each in distinct.tolist() if each not in table]:
-        raise InputError(f"the mask {path} has {unknown.format(strangers[0])}")
+        raise InputError(f"The mask {name} has {unknown.format(strangers[0])}.")
     labels = numpy.array([table[each] for each in distinct.tolist()], numpy.int64)
     return torch.from_numpy(labels[places].reshape(values.shape))
 
 
 def read_palette(source: File, class_names: Sequence[str] | None) -> dict[int, int]:
-    """`cityscapes`, `voc`, or a file with `R G B` and perhaps a name on each line."""
+    """Read `cityscapes`, `voc`, or a file with `R G B` and perhaps a name on each line."""
     if source == "cityscapes":
         scored = {colour: index for index, (_, colour) in enumerate(cityscapes.CLASSES.values())}
         return dict.fromkeys(cityscapes.UNSCORED_COLOURS, VOID) | scored
     if source == "voc":
-        return {_voc_colour(index): index for index in [*range(21), VOID]}
+        return {_voc_colour(index): index for index in range(21)} | {_voc_colour(255): VOID}
     names: dict[int, str] = {}
     for number, line in enumerate(read_text(Path(source)).split("\n"), 1):
         match = re.fullmatch(
@@ -102,15 +170,15 @@ def read_palette(source: File, class_names: Sequence[str] | None) -> dict[int, i
         )
         if match and max(channels := [int(each) for each in match.groups()[:3]]) < 256:
             if (colour := int.from_bytes(channels)) in names:
-                raise InputError(f"line {number} of {source} repeats a colour")
+                raise InputError(f"Line {number} of {source} repeats a colour.")
             names[colour] = match[4]
         elif line.strip():
-            raise InputError(f"line {number} of {source} is not `R G B` or `R G B name`")
+            raise InputError(f"Line {number} of {source} must be `R G B` or `R G B name`.")
     void = VOID_NAMES - set(map(fold, class_names or ()))
     named = {colour: name for colour, name in names.items() if fold(name) not in void}
     palette = {colour: index for index, colour in enumerate(named)}
     if class_names and all(named.values()):
-        indices = match_classes(named.values(), class_names)[0]
+        indices = class_indices(named.values(), class_names)
         palette = {colour: indices[name] for colour, name in named.items()}
     return dict.fromkeys(names, VOID) | palette
 
@@ -120,39 +188,19 @@ def _voc_colour(index: int) -> int:
     return sum((index >> bit & 1) << (23 - 8 * (bit % 3) - bit // 3) for bit in range(8))
 
 
-def load_masks(
-    images: Path,
-    names: Sequence[str],
-    folder: Path,
-    size: Sequence[int],
-    palette: Mapping[int, int] | None,
-    ids: str | None,
-) -> tuple[OnDemand, list[str]]:
-    """The mask of each named image, and notes."""
-    if ids is not None and ids not in MASK_IDS:
-        raise InputError(f"--mask-ids is one of {', '.join(MASK_IDS)}, not {ids!r}")
-    if ids and palette is not None:
-        raise InputError("a palette gives the classes itself, so it does not go with --mask-ids")
+def with_masks(data: Data, images: Path, folder: Path, options: Options) -> Data:
+    """Label each image below `images` with its mask in `folder`."""
+    names, size = data.names or (), data.x[0].shape[1:]
     paired, notes = _pair(names, folder)
     for name, mask in zip(names, paired, strict=True):
-        _require_same_view(images / name, folder / mask)
-    legend = Legend(palette, ids)
-    if ids is None and palette is None:
-        if any(map(_has_label_ids, paired)):
-            notes.append("Cityscapes label ids were mapped to its 19 training ids.")
-        elif _is_black_and_white(legend, folder, paired):
-            legend = replace(legend, ids="binary")
-            notes.append("The masks hold only 0 and 255, so 255 was read as class 1, not as void.")
-    return OnDemand(len(paired), lambda number: legend.read(folder / paired[number], size)), notes
-
-
-def _is_black_and_white(legend: Legend, folder: Path, masks: Sequence[str]) -> bool:
-    seen: set[int] = set()
-    for mask in masks:
-        seen.update(legend.read(folder / mask).unique().tolist())
-        if seen - {0, 255}:
-            return False
-    return 255 in seen and not any("_gtFine_" in mask or "_gtCoarse_" in mask for mask in masks)
+        require_same_view(header(images / name).size, header(folder / mask).size, folder / mask)
+    legend, data = Legend.of(options), replace(data, notes=[*data.notes, *notes])
+    if not any(_frame(mask) != mask for mask in paired):
+        masks = map(legend.read, [folder / mask for mask in paired])
+        legend, data = legend.settled(masks, data, options)
+    elif legend.ids is None and legend.palette is None and any(map(_has_label_ids, paired)):
+        data = _assuming("cityscapes", data)
+    return replace(data, y=OnDemand(len(paired), lambda n: legend.read(folder / paired[n], size)))
 
 
 def _pair(names: Sequence[str], folder: Path) -> tuple[list[str], list[str]]:
@@ -171,13 +219,13 @@ def _pair(names: Sequence[str], folder: Path) -> tuple[list[str], list[str]]:
         if not found:
             alone.append(name)
         elif len(found) > 1:
-            raise InputError(f"the image {name} has several masks in {folder}: {some(found)}")
+            raise InputError(f"The image {name} has several masks in {folder}: {some(found)}.")
         elif owners.setdefault(found[0], name) != name:
-            raise InputError(f"the mask {found[0]} fits both {owners[found[0]]} and {name}")
+            raise InputError(f"The mask {found[0]} fits both {owners[found[0]]} and {name}.")
     if alone:
         raise InputError(
             f"{len(alone)} of {len(names)} images have no mask in {folder}: {some(alone)}. A mask"
-            " is named like its image, perhaps with an ending such as _mask"
+            " must be named like its image, and may add an ending such as _mask."
         )
     used = set(map(_frame, owners))
     if spare := [mask for mask in masks if _frame(mask) not in used]:
@@ -190,10 +238,10 @@ def _frame(mask: str) -> str:
     return re.sub(r"_gt(Fine|Coarse)_\w+\.\w+$", "", mask)
 
 
-def _require_same_view(image: Path, mask: Path) -> None:
-    (_, height, width), (_, mask_height, mask_width) = header(image), header(mask)
-    if abs(height * mask_width / (width * mask_height) - 1) > 0.02:
+def require_same_view(image: Sequence[int], mask: Sequence[int], name: File) -> None:
+    """Stop unless the two sizes have the same proportions."""
+    if abs(image[0] * mask[1] / (image[1] * mask[0]) - 1) > 0.02:
         raise InputError(
-            f"the mask {mask} is {mask_height}x{mask_width}, but its image is {height}x{width}"
-            " when upright, so they do not show the same view"
+            f"The mask {name} is {mask[0]}x{mask[1]}, but its image is {image[0]}x{image[1]} when"
+            " upright, so they do not show the same view."
         )

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.loading.classes import imagenet_names
-from advgen.evaluation.loading.common import require
+from advgen.evaluation.loading.common import require, some
+from advgen.evaluation.loading.models.weights import State, aligned, load_weights, require_fit
 from advgen.evaluation.loading.normalising import Normalised
-from advgen.evaluation.loading.weights import State, aligned, load_weights
 
 HF_TASKS = {
     "ForImageClassification": "AutoModelForImageClassification",
@@ -22,7 +22,7 @@ HF_TASKS = {
 
 
 def from_timm(name: str, state: State | None) -> Normalised:
-    timm = require("timm", "timm", "a timm model")
+    timm = require("timm", "timm", "A timm model")
     if state is None:
         network = timm.create_model(name, pretrained=True)
     else:
@@ -39,15 +39,15 @@ def from_timm(name: str, state: State | None) -> Normalised:
 
 
 def from_torchvision(name: str, state: State | None) -> Normalised:
-    models = require("torchvision.models", "torchvision", "a torchvision model")
+    models = require("torchvision.models", "torchvision", "A torchvision model")
     name, _, version = name.lower().partition(".")
     is_segmenter = name in models.list_models(models.segmentation)
     if not is_segmenter and name not in models.list_models(models):
-        raise InputError(f"torchvision has no classifier or segmenter called {name!r}")
+        raise InputError(f"torchvision has no classifier or segmenter called {name!r}.")
     versions = models.get_model_weights(name).__members__
     published = versions.get(version.upper() or "DEFAULT")
     if published is None:
-        raise InputError(f"{name} has the weights {', '.join(versions)}, not {version!r}")
+        raise InputError(f"{name} has the weights {', '.join(versions)}, not {version!r}.")
     has_own_classes = False
     if state is None:
         # torchvision would unpickle its download without limits.
@@ -68,41 +68,72 @@ def from_torchvision(name: str, state: State | None) -> Normalised:
 
 
 def from_hugging_face(name: str, state: State | None) -> Normalised:
-    transformers = require("transformers", "hf", "a Hugging Face model")
+    transformers = require("transformers", "hf", "A Hugging Face model")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = (config.architectures or [config.model_type])[0]
     loader = next((loader for task, loader in HF_TASKS.items() if task in kind), None)
     if loader is None:
-        raise InputError(f"hf:{name} is a {kind}, not an image classifier or semantic segmenter")
-    network, report = getattr(transformers, loader).from_pretrained(
-        name, trust_remote_code=False, weights_only=True, output_loading_info=True
-    )
-    if state is not None:
-        load_weights(network, state)
-    elif report["missing_keys"]:  # transformers fills them with random numbers
-        raise InputError(f"hf:{name} has no weights for {sorted(report['missing_keys'])[:5]}")
+        raise InputError(f"hf:{name} is a {kind}, not an image classifier or a semantic segmenter.")
+    # Half precision widens exactly, and would otherwise round the perturbation and its gradient.
+    loading = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
+    auto = getattr(transformers, loader)
+    if state is None:
+        network, report = auto.from_pretrained(name, trust_remote_code=False, **loading)
+        if missing := sorted(report["missing_keys"]):  # transformers makes them up
+            raise InputError(f"hf:{name} has no weights for {some(missing)}.")
+    else:
+        network = _hugging_face_with_weights(auto, config, state, loading)
+    config = network.config
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     model = _around(network, lambda image: processor(image, return_tensors="pt").pixel_values[0])
     names = [config.id2label.get(index, f"LABEL_{index}") for index in range(config.num_labels)]
     is_named = len(names) > 1 and not all(each.startswith("LABEL_") for each in names)
     model.class_names = names if is_named else None
+    model.num_classes = config.num_labels
+    # Older files call the setting `reduce_labels`.
+    if any(getattr(processor, key, False) for key in ("do_reduce_labels", "reduce_labels")):
+        model.mask_ids = "from-one"
     return model
+
+
+def _hugging_face_with_weights(
+    auto: Any, config: Any, state: State, loading: dict[str, Any]
+) -> Any:
+    """The keys in files differ from those in memory, and only transformers can translate them."""
+    with torch.device("meta"):
+        outline = auto.from_config(config, trust_remote_code=False)
+    state = aligned(state, outline)
+    if classes := _other_class_count(state, outline):
+        config.num_labels = classes
+    network, report = type(outline).from_pretrained(
+        None, config=config, state_dict=state, **loading
+    )
+    # A classifier's file may keep the pooler of pretraining, which has no part in the result.
+    unexpected = [key for key in report["unexpected_keys"] if ".pooler." not in key]
+    require_fit(sorted(report["missing_keys"]), sorted(unexpected))
+    return network
+
+
+def _other_class_count(state: State, network: nn.Module) -> int | None:
+    """The size of the last layer in the weights, if fine-tuning changed it."""
+    own = network.state_dict()
+    sizes = [len(state[key]) for key in own if key in state and state[key].shape != own[key].shape]
+    return sizes[-1] if sizes else None
 
 
 def _with_weights(build: Callable[..., nn.Module], state: State) -> tuple[nn.Module, bool]:
     """The network, and whether it was fine-tuned to another number of classes."""
     network = build()
-    given, own = aligned(state, network), network.state_dict()
-    sizes = [len(given[key]) for key in own if key in given and given[key].shape != own[key].shape]
-    if sizes:
-        network = build(num_classes=sizes[-1])
+    given = aligned(state, network)
+    if classes := _other_class_count(given, network):
+        network = build(num_classes=classes)
     # Fine-tuning often replaces the main head alone. The auxiliary one has no part in the result.
     for name in "aux_classifier", "AuxLogits", "aux1", "aux2":
         if getattr(network, name, None) is not None:
             setattr(network, name, None)
             given = {key: value for key, value in given.items() if not key.startswith(f"{name}.")}
     load_weights(network, given)
-    return network, bool(sizes)
+    return network, bool(classes)
 
 
 def _around(

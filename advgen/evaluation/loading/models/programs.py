@@ -1,4 +1,4 @@
-"""Models that come as a whole file: torch.export programs and ONNX."""
+"""Models that come as a whole file: torch.export programs, TorchScript and ONNX."""
 
 import hashlib
 import os
@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from advgen.evaluation.errors import InputError
-from advgen.evaluation.loading.common import explained, require
-from advgen.evaluation.subject import unwrap
+from advgen.evaluation.loading.common import explained, require, some
 
 ONNX_TYPES = {
     "tensor(float)": torch.float32,
@@ -33,17 +33,23 @@ class Program(nn.Module):
     def run(self, batch: Tensor) -> Any:
         raise NotImplementedError
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
         if self.input_shape not in (None, images.shape[1:]):
             raise InputError(
-                f"{self.path} takes images of {self.input_shape}, not {tuple(images.shape[1:])}"
+                f"{self.path} takes images of the shape {self.input_shape}, not"
+                f" {tuple(images.shape[1:])}. Set their size with --size."
             )
         outputs = []
         for batch in images.split(self.largest):
             filler = batch[:1].detach().expand(max(0, self.smallest - len(batch)), -1, -1, -1)
-            full = torch.cat([batch, filler])
-            outputs.append(unwrap(self.run(full), full)[: len(batch)])
-        return torch.cat(outputs)
+            outputs.append(self.run(torch.cat([batch, filler])))
+
+        def joined(*parts: Any) -> Any:
+            is_batched = isinstance(parts[0], Tensor) and parts[0].ndim
+            # Only the last batch has filler.
+            return torch.cat(parts)[: len(images)] if is_batched else parts[0]
+
+        return tree_map(joined, *outputs)
 
     def train(self, mode: bool = True) -> Self:
         """The mode is part of the graph, and an exported module raises when asked to change it."""
@@ -59,9 +65,9 @@ class Exported(Program):
         inputs = program.graph_signature.user_inputs
         examples = [node.meta["val"] for node in program.graph.nodes if node.name in inputs]
         if len(inputs) != 1 or getattr(examples[0], "ndim", 0) != 4:
-            raise InputError(f"{path} must take one input, images of (N, C, H, W)")
+            raise InputError(f"{path} must take one input, a batch of images (N, C, H, W).")
         if any(map(_is_training, program.graph.nodes)):
-            raise InputError(f"{path} was exported in training mode: export model.eval()")
+            raise _in_training_mode(path)
         batch, *shape = examples[0].shape
         smallest = largest = batch
         if not isinstance(batch, int):
@@ -74,7 +80,9 @@ class Exported(Program):
         try:
             return self.network(batch.to(self.dtype))
         except AssertionError as error:  # a guard on the input's size
-            raise InputError(f"{self.path} refuses {tuple(batch.shape)}: {error}") from error
+            raise InputError(
+                f"{self.path} refuses images of the shape {tuple(batch.shape)}: {error}"
+            ) from error
 
 
 def _is_training(node: torch.fx.Node) -> bool:
@@ -84,12 +92,41 @@ def _is_training(node: torch.fx.Node) -> bool:
     return given.get("training") is True and given.get("running_mean") is not None
 
 
+def _in_training_mode(path: Path) -> InputError:
+    return InputError(
+        f"{path} was saved in training mode, so its batch normalisation depends on the other"
+        " images of a batch. Call model.eval() and save it again."
+    )
+
+
+class Scripted(nn.Module):
+    """A TorchScript program, scripted or traced."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        super().__init__()
+        self.network = torch.jit.load(path, map_location=device).eval()
+        graph = self.network.inlined_graph  # its nodes live only as long as it does
+        for node in graph.findAllNodes("aten::batch_norm"):
+            running_mean, training = node.inputsAt(3), node.inputsAt(5)
+            if training.toIValue() is True and running_mean.type().kind() != "NoneType":
+                raise _in_training_mode(path)
+        # A frozen program has no parameters to show its device or to tell it from another.
+        self.register_buffer("placement", torch.empty(0, device=device))
+        self.digest = _digest(path)
+
+    def forward(self, images: Tensor) -> Any:
+        return self.network(images)
+
+    def get_extra_state(self) -> str:
+        return self.digest
+
+
 class Onnx(Program):
     """Gives scores and no gradients."""
 
-    def __init__(self, path: Path, device: str) -> None:
+    def __init__(self, path: Path, device: str, output: str | None = None) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it reports home by default
-        runtime = require("onnxruntime", "onnx", "an ONNX model")
+        runtime = require("onnxruntime", "onnx", "An ONNX model")
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         providers: list[Any] = ["CPUExecutionProvider"]
@@ -100,21 +137,20 @@ class Onnx(Program):
         source, *others = session.get_inputs()
         if others or len(source.shape) != 4 or source.type not in ONNX_TYPES:
             taken = [f"{each.name}: {each.type} {each.shape}" for each in (source, *others)]
-            raise InputError(f"{path} must take one input, a batch of images, but takes {taken}")
+            raise InputError(f"{path} must take one input, a batch of images, but takes {taken}.")
         batch, *shape = source.shape
         is_last = shape[2] in (1, 3) and shape[0] not in (1, 3)
         sizes = (batch, batch) if isinstance(batch, int) and batch > 0 else (1, UNLIMITED)
         super().__init__(path, [shape[2], *shape[:2]] if is_last else shape, *sizes)
         self.session, self.source, self.has_channels_last = session, source, is_last
-        names = [each.name for each in session.get_outputs()]
-        self.output = next((name for name in ("logits", "out") if name in names), names[0])
+        self.output = _chosen_output(path, [each.name for each in session.get_outputs()], output)
 
     def run(self, batch: Tensor) -> Tensor:
         dtype = ONNX_TYPES[self.source.type]
         given = batch.movedim(1, 3) if self.has_channels_last else batch
         if dtype == torch.uint8:
             if given.min() < 0 or given.max() > 1:
-                raise InputError(f"{self.path} takes bytes, so it needs no mean and std")
+                raise InputError(f"{self.path} takes 8-bit pixels, so leave out --mean and --std.")
             given = (given * 255).round()
         feed = {self.source.name: given.to(dtype).contiguous().numpy(force=True)}
         with explained(f"{self.path} fails on images of shape {tuple(batch.shape)}"):
@@ -124,11 +160,24 @@ class Onnx(Program):
 
     def get_extra_state(self) -> str:
         """The digest of the weights, which large models keep in files beside the graph."""
-        graph = require("onnx", "onnx", "an ONNX model").load(self.path, load_external_data=False)
+        graph = require("onnx", "onnx", "An ONNX model").load(self.path, load_external_data=False)
         entries = (entry for tensor in graph.graph.initializer for entry in tensor.external_data)
         beside = sorted({entry.value for entry in entries if entry.key == "location"})
-        digests = []
-        for name in self.path.name, *beside:
-            with (self.path.parent / name).open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-        return " ".join(digests)
+        digests = [_digest(self.path.parent / name) for name in (self.path.name, *beside)]
+        return " ".join([*digests, self.output])
+
+
+def _chosen_output(path: Path, names: list[str], wanted: str | None) -> str:
+    if wanted is None and len(names) == 1:
+        return names[0]
+    if found := [name for name in ([wanted] if wanted else ["logits", "out"]) if name in names]:
+        return found[0]
+    raise InputError(
+        f"{path} has the outputs {some(names, 10)}. Name the one that holds the prediction after"
+        f" the file, as in --model {path}:{names[-1]}."
+    )
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
