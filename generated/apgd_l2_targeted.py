@@ -19,7 +19,7 @@ import argparse
 import math
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -29,14 +29,21 @@ import torch
 from torch import Tensor, nn
 
 
+def forked_rng() -> AbstractContextManager[None]:
+    """Restores the random state of the CPU and of every accelerator at its end."""
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
+    devices = range(torch.accelerator.device_count())
+    return torch.random.fork_rng(devices, device_type=accelerator.type)
+
+
 @contextmanager
 def borrowed(seed: int, *networks: Any) -> Iterator[None]:
     """Run in eval mode under a private seed, then leave modes and random state as they were."""
     modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
     modes = {module: module.training for module in modules}
-    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+    with forked_rng():
         try:
-            torch.manual_seed(seed)
+            torch.manual_seed(int(seed) % 2**64)
             for module in modes:
                 module.training = False
             with torch.inference_mode(False), torch.no_grad():
@@ -44,6 +51,17 @@ def borrowed(seed: int, *networks: Any) -> Iterator[None]:
         finally:
             for module, training in modes.items():
                 module.training = training
+
+
+def plain_number(name: str, value: Any) -> float:
+    """A Python number for an argument that may have come from NumPy or torch."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        number = math.nan
+    if not number >= 0:
+        raise ValueError(f"{name} must be one number that is not negative, not {value!r:.60}")
+    return number
 
 
 class Rows(SimpleNamespace):
@@ -61,9 +79,11 @@ class Model:
         self.network, self.reader, self.like = network, reader, like.new_empty(0)
         self.batch_size = batch_size or 1 + 2 ** (19 if like.is_cpu else 23) // x[0][0].numel()
         self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
+        self.outputs = 0  # the number of scores for a pixel, once the network has been asked
 
     def __call__(self, images: Tensor, index: Tensor) -> Tensor:
         scores = self.reader(self.network, images.to(self.like, copy=True))
+        self.outputs = scores.shape[1]
         self.queries.index_add_(0, index, torch.ones_like(index))
         self.passes.index_add_(0, index, torch.ones_like(index), alpha=1 + images.requires_grad)
         return scores
@@ -82,7 +102,7 @@ class Model:
 
     def schedule(self, steps: int) -> Iterator[float]:
         """An optimiser's progress, from 0 towards 1, at each of its steps."""
-        return (step / steps for step in range(steps))
+        return (step / steps for step in range(int(steps)))
 
 
 class Additive:
@@ -151,6 +171,9 @@ class Problem:
     keeper: Keeper
     eps: float = math.inf
 
+    def __post_init__(self) -> None:
+        self.eps = plain_number("eps", self.eps)
+
     def load(self, index: Tensor) -> Rows:
         """Some images, on the model's device, with the labels to aim at."""
         x = self.x[index].to(self.model.like.device, torch.float32)
@@ -209,12 +232,48 @@ def prediction_in(output: Any) -> Any:
     return output[0] if is_bundle else getattr(output, "logits", output)
 
 
-def read_scores(network: Any, images: Tensor) -> Tensor:
-    """The network's scores as (N, classes, H, W): a class label is a one-pixel label map."""
-    output = prediction_in(network(images))
+def as_scores(output: Any, images: Tensor) -> Tensor:
+    """As (N, outputs, H, W). An output for the whole image is a map of one pixel."""
     scores = torch.as_tensor(output, dtype=torch.float32, device=images.device)
-    scores = scores.reshape(len(images), -1, *(scores.shape[2:] or (1, 1)))
-    return scores if scores.shape[1] > 1 else torch.cat([0 * scores, scores], 1)
+    if scores.shape[:1] != images.shape[:1] and scores.numel() != len(images) != 1:
+        raise ValueError(f"the model turns {len(images)} images into shape {tuple(scores.shape)}")
+    is_map = sum(side > 1 for side in scores.shape[1:]) > 1 or scores.shape[2:] == images.shape[2:]
+    return scores.reshape(len(images), -1, *(scores.shape[-2:] if is_map else (1, 1)))
+
+
+def read_scores(network: Any, images: Tensor) -> Tensor:
+    """The network's outputs as they are."""
+    return as_scores(prediction_in(network(images)), images)
+
+
+class ClassScores:
+    """A score for each class. A single output is the logit or the probability of class 1."""
+
+    def __init__(self) -> None:
+        self.gives_probability: dict[int, bool] = {}  # by the id of the network
+
+    def __call__(self, network: Any, images: Tensor) -> Tensor:
+        return self.paired(network, read_scores(network, images))
+
+    def paired(self, network: Any, scores: Tensor) -> Tensor:
+        if scores.shape[1] > 1:
+            return scores
+        key, in_range = (
+            id(getattr(network, "original", network)),
+            not (scores * (1 - scores) < 0).any(),
+        )
+        # A few logits can lie in [0, 1] by chance, and so can those of an untrained model.
+        is_telling = scores.numel() >= 8 and scores.max() > 0.5
+        is_clear = key in self.gives_probability or is_telling or not scores.frac().any()
+        is_probability = self.gives_probability.setdefault(key, in_range)
+        if is_probability and not (in_range and is_clear):
+            raise ValueError(
+                "the model gives a single score, and its values do not show whether that is a"
+                " probability p or a logit z. Let it return a score for each of the two classes:"
+                " [1 - p, p] or [0, z] along axis 1"
+            )
+        logits = (scores + 1e-30).log() - (1 - scores + 1e-30).log() if is_probability else scores
+        return torch.cat([0 * logits, logits], 1)
 
 
 def towards(labels: Tensor, weight: Tensor) -> Rows:
@@ -355,7 +414,7 @@ def attack(
         problem = Problem(
             x=x,
             y=y,
-            model=Model(network=model, x=x, reader=read_scores, batch_size=batch_size),
+            model=Model(network=model, x=x, reader=ClassScores(), batch_size=batch_size),
             target=partial(static_class, target=target),
             objective=specificity,
             loss=log_odds,

@@ -1,6 +1,5 @@
 """The parameters that each option takes in a spec."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -32,6 +31,7 @@ MEASURES = Vocabulary(
         "wasserstein": [],
     },
 )
+LEAST_LIKELY = "least-likely"  # as a target: the class with the lowest clean score
 
 
 def _plain(value: Any) -> Any:
@@ -52,11 +52,19 @@ def number(value: Any) -> Any:
         raise ValueError(f"{value[:40]!r} is not a number such as 0.03 or 8/255") from None
 
 
+def whole_number(value: Any) -> Any:
+    """A number that the counters of an attack can hold."""
+    value = number(value)
+    if isinstance(value, int | float) and abs(value) > 1e15:
+        raise ValueError("this is beyond 1e15, the largest whole number that a spec may hold")
+    return value
+
+
 def _one_class(value: Any) -> int | str:
     value = _plain(value)
     if isinstance(value, str) and value.strip():
         return int(value) if value.strip().isdecimal() else value
-    if isinstance(value, int | float) and value >= 0 and value % 1 == 0:
+    if isinstance(value, int | float) and 0 <= value < 2**31 and value % 1 == 0:
         return int(value)
     raise ValueError(f"a class is an index from 0 or a name, not {str(value)[:40]!r}")
 
@@ -79,7 +87,7 @@ def _map(value: Any, info: ValidationInfo, *, as_mask: bool = False) -> LabelMap
 
 
 Number = Annotated[float, BeforeValidator(number), Field(ge=0, allow_inf_nan=False)]
-Whole = Annotated[int, BeforeValidator(number)]
+Whole = Annotated[int, BeforeValidator(whole_number)]
 Count = Annotated[Whole, Field(gt=0)]
 Offset = Annotated[Whole, Field(ge=0)]
 Class = Annotated[int | str, BeforeValidator(_one_class)]
@@ -97,12 +105,15 @@ class Classification(Parameters):
 
 
 class Segmentation(Classification):
-    void: Class | None = Field(None, description="The label of unlabelled pixels, besides 255.")
+    void: Class | None = Field(
+        None, description="The label of unlabelled pixels. So is 255, unless it is a class."
+    )
 
 
 class StaticTarget(Parameters):
     target: int | str | list[int | str] | LabelMap | None = Field(
-        None, description="A class, a list with a class for each image, or a label map or its file."
+        None,
+        description="A class, a class for each image, `least-likely`, or a label map or its file.",
     )
     image: Offset | str | None = Field(
         None, description="Aim at the prediction for this image: a file, or an index into the data."
@@ -119,6 +130,8 @@ class StaticTarget(Parameters):
             return [_one_class(each) for each in value] if is_flat else _map(value, info)
         if isinstance(value, str) and value.lower().endswith(SUFFIXES):
             return _map(value, info)
+        if isinstance(value, str) and fold(value) == fold(LEAST_LIKELY):
+            return LEAST_LIKELY
         return _one_class(value)
 
     @field_validator("image", mode="before")
@@ -174,7 +187,7 @@ class Budget(Parameters):
         if isinstance(value, str) and fold(value) in ("min", "minimum", "minimal"):
             return "min"
         value = number(value)
-        if not isinstance(value, int | float) or not 0 <= value < 1e12 or math.isnan(value):
+        if not isinstance(value, int | float) or not 0 <= value < 1e12:
             raise ValueError("expected a number from 0, a fraction such as 8/255, or `min`")
         return float(value)
 

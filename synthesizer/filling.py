@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from advgen.ontology.findings import SpecError
 from advgen.ontology.label_map import LabelMap
+from advgen.ontology.parameters import LEAST_LIKELY
 from advgen.ontology.spec import Spec
 from advgen.ontology.spelling import Vocabulary, fold
 from advgen.ontology.taxonomy import contradictions, dimensions
@@ -140,7 +141,11 @@ def _replace_names(spec: Spec, keys: set[str], index_of: Callable[[str], int]) -
         return index_of(value) if isinstance(value, str) else value
 
     for option_id in spec.options:
-        named = {key: index(value) for key, value in spec.values(option_id).items() if key in keys}
+        named = {
+            key: index(value)
+            for key, value in spec.values(option_id).items()
+            if key in keys and (key, value) != ("target", LEAST_LIKELY)
+        }
         spec = spec.having(option_id, **named) if named else spec
     return spec
 

@@ -38,6 +38,8 @@ class Block:
     requires: frozenset[str]
     excludes: frozenset[str]
     provides: frozenset[str]
+    ignores: frozenset[str]  # roles and parameters that have no effect beside it
+    ignores_under_limit: frozenset[str]
     definition: Definition
     signature: dict[str, Parameter]
     slots: tuple[Slot, ...]
@@ -102,6 +104,8 @@ class Library:
             requires,
             excludes,
             provides,
+            turtle.names(about["ignores"]),
+            turtle.names(about["ignoresUnderLimit"]),
             source,
             signature,
             tuple(slots),

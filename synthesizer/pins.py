@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from advgen.ontology.parameters import number
+from advgen.ontology.parameters import number, whole_number
 from advgen.ontology.spelling import Vocabulary
 from advgen.synthesizer.library import Block, Library
 from advgen.synthesizer.signatures import INPUTS, Parameter
@@ -43,11 +43,24 @@ class Pin:
         }
         return replace(self, slots=slots)
 
+    def as_text(self) -> dict[str, Any]:
+        """What a spec's `blocks` would say."""
+        is_list = {slot.name: slot.is_list for slot in self.block.slots}
+        below = {
+            name: [pin.as_text() for pin in pins] if is_list[name] else pins[0].as_text()
+            for name, pins in self.slots.items()
+        }
+        return {self.block.name: self.values | below}
+
     def walk(self) -> "Iterator[Pin]":
         yield self
         for pins in self.slots.values():
             for pin in pins:
                 yield from pin.walk()
+
+
+def all_pins(pins: Mapping[str, Pin]) -> list[Pin]:
+    return [inner for outer in pins.values() for inner in outer.walk()]
 
 
 def read_pins(blocks: Mapping[str, Any], library: Library) -> dict[str, Pin]:
@@ -105,7 +118,7 @@ def checked_value(parameter: Parameter, value: Any, library: Library) -> Any:
     limits: dict[str, Any] = {}
     try:
         if kind in (int, float):
-            value = number(value)
+            value = whole_number(value) if kind is int else number(value)
             if name in library.glossary:
                 about = library.glossary[name]
                 limits = {"ge": 0} | {k: float(about[w][0]) for w, k in _LIMITS.items() if about[w]}
@@ -120,12 +133,10 @@ def checked_value(parameter: Parameter, value: Any, library: Library) -> Any:
 
 def overlay(preset: dict[str, Pin], stated: dict[str, Pin]) -> dict[str, Pin]:
     """A preset's pins with the user's on top: a wrapper wraps, and any other block replaces."""
+    for role in stated.keys() - {"optimizer"}:
+        preset = {name: pin if name == role else pin.without(role) for name, pin in preset.items()}
     merged = dict(preset)
     for role, pin in stated.items():
-        if role != "optimizer":
-            merged = {
-                name: each.without(role) if name != role else each for name, each in merged.items()
-            }
         below = preset.get(role)
         if below and below.block is pin.block:
             merged[role] = Pin(pin.block, below.values | pin.values, below.slots | pin.slots)

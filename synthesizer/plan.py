@@ -1,5 +1,6 @@
 """From a spec, complete or partial, to ranked plans."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ from advgen.ontology.findings import Finding, SpecError
 from advgen.ontology.spec import Spec
 from advgen.ontology.spelling import Vocabulary, fold
 from advgen.ontology.taxonomy import dimensions
+from advgen.synthesizer.effects import idle_pin, ignored_parameters
 from advgen.synthesizer.filling import fill, filled_in, with_class_indices, without_names
 from advgen.synthesizer.library import Extensions, Library, load_library
-from advgen.synthesizer.pins import Pin, checked_value, overlay, read_pins
+from advgen.synthesizer.pins import Pin, all_pins, checked_value, overlay, read_pins
 from advgen.synthesizer.presets import Preset, preset_names, presets
 from advgen.synthesizer.resolver import Choice, Resolver
 from advgen.synthesizer.signatures import INPUTS, REQUIRED, Parameter
@@ -109,8 +111,10 @@ def plans(source: Source | Spec, extensions: Extensions = ()) -> Iterator[Plan]:
         candidates = [*sorted(defaults, key=lambda preset: preset.default or 0), None]
     any_found = False
     for preset in candidates:
-        pins = overlay(_pins_of(preset.name, library) if preset else {}, stated_pins)
-        resolver = Resolver(library, situation, pins)
+        preset_pins = dict(_pins_of(preset.name, library)) if preset else {}
+        if situation.given >= {"unrestricted", "shared"}:
+            preset_pins.pop("space", None)  # a shared patch is opaque, whatever fits it
+        resolver = Resolver(library, situation, overlay(preset_pins, stated_pins))
         for optimizer, scope in resolver.solutions():
             any_found = True
             yield _finish(Plan(stated, spec, preset, optimizer, scope, resolver), library)
@@ -133,11 +137,22 @@ def _at_level(stated: Spec, level: float, extensions: Extensions) -> Spec:
     )
     if usual.provides("racing"):
         return stated
+    situation = usual.resolver.situation
+    taken = {fold(name) for name in [*stated.parameters, *situation.hints, *situation.values]}
+    taken |= {fold(name) for name in ignored_parameters(usual.choices(), situation)}
+    taken |= {"steps"} if _is_open_ended(situation) else set()
     for choice in usual.optimizer.walk():
-        choice.values = {k: v for k, v in choice.values.items() if isinstance(v, int | float | str)}
+        choice.values = {
+            name: value
+            for name, value in choice.values.items()
+            if isinstance(value, int | float | str) and fold(name) not in taken
+        }
         if "steps" in choice.values:
             choice.values["steps"] = max(1, round(level * choice.values["steps"]))
-    blocks = {"optimizer": usual.optimizer.as_pin()} | stated.blocks
+    library = usual.resolver.library
+    scaled = read_pins({"optimizer": usual.optimizer.as_pin()}, library)
+    merged = overlay(scaled, read_pins(stated.blocks, library))
+    blocks = {role: pin.as_text() for role, pin in merged.items()}
     pins = {
         "attack": usual.preset and usual.name,
         "blocks": blocks,
@@ -164,9 +179,6 @@ def _finish(plan: Plan, library: Library) -> Plan:
     }
     if ignored := sorted(situation.values.keys() - parameters.keys()):
         raise NoPlan(f"`{ignored[0]}` has no meaning for this task and attack")
-    roles = {choice.block.role for choice in plan.choices()}
-    if unused := [role for role in plan.stated.blocks if library.role_names[role] not in roles]:
-        raise NoPlan(f"the {unused[0]} is pinned, but {plan.optimizer.block.name} uses none")
     try:
         names = Vocabulary(f"parameter of {plan.name}", sorted(parameters))
         overrides = {
@@ -175,21 +187,43 @@ def _finish(plan: Plan, library: Library) -> Plan:
         }
     except ValueError as error:
         raise SpecError(str(error)) from None
+    pins = read_pins(plan.stated.blocks, library)
+    if reason := idle_pin(plan.optimizer, plan.scope, pins, overrides, situation):
+        raise NoPlan(reason)
+    pinned_steps = {pin.block for pin in all_pins(pins) if "steps" in pin.values}
     for choice in plan.choices():
-        choice.values = _values(choice, situation, overrides)
+        choice.values = _values(choice, situation, overrides, choice.block in pinned_steps)
+    _share_plan_wide_values(plan, library)
     if not plan.spec.chosen("optimization"):
         for method in filter(plan.provides, dimensions()["optimization"].options):
             plan.spec = plan.spec.having(f"optimization.{method}")
     return plan
 
 
-def _values(choice: Choice, situation: Situation, overrides: dict[str, Any]) -> dict[str, Any]:
-    # The schedule shrinks to the budget, so this makes a black-box search use all of it.
-    limit = min(situation.values.get(name, 0) or float("inf") for name in ("queries", "passes"))
-    is_open_ended = "limited" in situation.given and "gradients" not in situation.given
-    chosen = choice.values | ({"steps": limit} if is_open_ended else {})
+def _is_open_ended(situation: Situation) -> bool:
+    """Whether the search should go on until its budget is spent, as a black-box one does."""
+    return "limited" in situation.given and "gradients" not in situation.given
+
+
+def _values(
+    choice: Choice, situation: Situation, overrides: dict[str, Any], keeps_steps: bool
+) -> dict[str, Any]:
+    chosen = dict(choice.values)
+    if _is_open_ended(situation) and not keeps_steps:
+        # The schedule shrinks to the budget, so this makes the search use all of it.
+        chosen["steps"] = min(
+            situation.values.get(name, math.inf) for name in ("queries", "passes")
+        )
     chosen |= situation.hints | situation.values | overrides
     values = {name: chosen.get(name, each.default) for name, each in settable(choice).items()}
     if missing := [name for name, value in values.items() if value is REQUIRED]:
         raise SpecError(f"{choice.block.name} needs a value for {missing[0]}")
     return values
+
+
+def _share_plan_wide_values(plan: Plan, library: Library) -> None:
+    """A parameter such as `confidence` has one value in all blocks: the largest that is pinned."""
+    for name in (name for name, about in library.glossary.items() if about["planWide"]):
+        holders = [choice.values for choice in plan.choices() if name in choice.values]
+        for values in holders:
+            values[name] = max(each[name] for each in holders)

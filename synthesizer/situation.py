@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from advgen.ontology.findings import SpecError
+from advgen.ontology.parameters import LEAST_LIKELY
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import dimensions, options
 from advgen.synthesizer.constraints import constraints_of
@@ -55,6 +56,14 @@ def situation_of(spec: Spec) -> Situation:
         )
     if "image" in values:
         given.add("target-image")
+    if values.get("target") == LEAST_LIKELY:
+        if "scores" not in given or "transfer" in given:
+            raise SpecError(
+                "`target: least-likely` is the class with the victim's lowest score, but this"
+                " adversary cannot read the victim's scores: name a class as the target"
+            )
+        del values["target"]
+        given.add(LEAST_LIKELY)
 
     if "gradients" in given and "transfer" not in given:
         given.add("direct")

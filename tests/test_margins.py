@@ -52,3 +52,19 @@ def test_pixels_reach_a_target_by_the_clearance():
     cleared = leads(model, result.adversarial, torch.ones_like(y)) < -0.3
     assert result.success.all()
     assert (cleared.float().mean((1, 2)) > 0.9).all()
+
+
+@pytest.mark.parametrize("attack", ["cw-l2", "ead", "pgd", "square", "fmn"])
+@pytest.mark.parametrize("way", ["block", "parameter", "keyword"])
+def test_confidence_holds_on_the_returned_images(attack, way):
+    model, x, y = linear(count=6)
+    asked = {"confidence": 0.3}
+    spec = {
+        "attack": attack,
+        "blocks": {"loss": {"hinge": asked if way == "block" else {}}},
+        "parameters": {"steps": 40} | (asked if way == "parameter" else {}),
+    }
+    spec |= lp("linf", 0.2) if attack in ("pgd", "square") else {}
+    result = advgen.load(spec).attack(model, x, y, **asked if way == "keyword" else {})
+    assert result.success.any()
+    assert leads(model, result.adversarial, y)[result.success].min() >= 0.3

@@ -16,7 +16,7 @@ adversarial-patch:
   cites: ["Brown et al. 2017, Adversarial Patch, arXiv:1712.09665"]
   differs: A square patch and sign steps with momentum; it adds a camera and terms for printing.
   default: 4
-  needs: [physical, shared, gradients]
+  needs: [physical, shared, gradients, bounded]
   spec:
     specificity: static-target
     scope: universal

@@ -25,7 +25,7 @@ def walk_from(
 ) -> Iterator[None]:
     """A first success, for at most a tenth of a long search; then an endless walk, cut short."""
     tries = max(steps // 10, min(steps // 2, 30), 1)
-    return itertools.islice(itertools.chain(origin(problem, rows, tries), walk), steps + 1)
+    return itertools.islice(itertools.chain(origin(problem, rows, tries), walk), int(steps) + 1)
 
 
 def with_radius(rows: Rows, radius: Tensor) -> Rows:

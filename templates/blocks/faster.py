@@ -24,6 +24,7 @@ class Tuned(nn.Module):
 
     def __init__(self, network: Any, images: Tensor, tuning: str) -> None:
         super().__init__()
+        vars(self)["original"] = network  # not as a submodule, whose weights would count as ours
         self.changes = tuning.split("+")
         if not set(self.changes) <= set(CHANGES):
             raise ValueError(f"a tuning is auto, none, or some of {'+'.join(CHANGES)}")

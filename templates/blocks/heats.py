@@ -13,7 +13,7 @@ from torch import Tensor
 from advgen.templates.blocks.lanes import (
     run_lanes,
 )
-from advgen.templates.blocks.model import BudgetSpent, Model
+from advgen.templates.blocks.model import BudgetSpent, Model, whole_limit
 from advgen.templates.blocks.problem import Loss, Optimizer, Problem
 from advgen.templates.blocks.rows import Rows, choose
 
@@ -27,7 +27,7 @@ class PooledModel(Model):
         self, network: Any, x: Any, *, reader: Any, batch_size: int = 0, passes: float = math.inf
     ) -> None:
         super().__init__(network, x, reader=reader, batch_size=batch_size)
-        self.pool, self.spent = passes * len(x), 0
+        self.pool, self.spent = whole_limit("passes", passes) * len(x), 0
 
     def __call__(self, images: Tensor, index: Tensor) -> Tensor:
         cost = len(images) * (1 + images.requires_grad)

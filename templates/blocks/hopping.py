@@ -102,14 +102,14 @@ def begin_descents(problem: Problem, rows: Rows, steps: int, passes: float) -> I
     rows.lead, rows.lead_promise = torch.zeros_like(rows.low), torch.full_like(rows.met, math.inf)
     rows.smallest = getattr(rows, "smallest", rows.lead_promise)
     rows.widest = widest_radius(problem, rows)
-    clock = problem.model.schedule(steps if math.isinf(passes) else int(passes))
+    clock = problem.model.schedule(steps if passes >= 2**53 else int(passes))
     next(clock, None)
     return clock
 
 
 def affordable(descents: int, each: int, steps: int, passes: float) -> int:
     """No more than one descent for `each` steps: shorter ones would not reach the boundary."""
-    return max(1, min(descents, int(steps if math.isinf(passes) else passes / 2) // each))
+    return max(1, min(descents, int(steps if passes >= 2**53 else passes / 2) // each))
 
 
 def boundary_hopping(

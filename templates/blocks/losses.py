@@ -1,6 +1,7 @@
 """Losses, one number for each pixel, and the criteria that say when the goal is met."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,8 +17,10 @@ def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
 
 def handicapped(scores: Tensor, rows: Rows, amount: float) -> Tensor:
     """The scores, with the label's moved against the adversary by `amount`."""
+    if not amount:
+        return scores
     shift = (amount * rows.sign).expand(rows.labels.shape)
-    return scores.scatter_add(1, rows.labels[:, None], shift[:, None]) if amount else scores
+    return scores.scatter_add(1, rows.labels[:, None], shift[:, None])
 
 
 def log_odds(scores: Tensor, rows: Rows) -> Tensor:
@@ -71,3 +74,10 @@ def pixels_met(scores: Tensor, rows: Rows, *, share: float = 0.9) -> Tensor:
     hit = ((top.indices == rows.labels) == (rows.sign < 0)) & top.values.isfinite()
     lost = (rows.weight * ~hit).sum((1, 2))
     return torch.where(rows.weight.flatten(1).any(1), 1 - lost / (1 - share), -1)
+
+
+def met_with_confidence(
+    scores: Tensor, rows: Rows, *, criterion: Callable[..., Tensor], confidence: float = 0.0
+) -> Tensor:
+    """Another criterion, which has to hold by the confidence that the loss asks for."""
+    return criterion(handicapped(scores, rows, confidence), rows)

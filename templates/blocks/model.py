@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -14,14 +14,32 @@ from advgen.templates.blocks.rows import Rows
 Network = Any  # a module, or any callable from images to what a reader can read
 
 
+def plain_number(name: str, value: Any) -> float:
+    """A Python number for an argument that may have come from NumPy or torch."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        number = math.nan
+    if not number >= 0:
+        raise ValueError(f"{name} must be one number that is not negative, not {value!r:.60}")
+    return number
+
+
+def forked_rng() -> AbstractContextManager[None]:
+    """Restores the random state of the CPU and of every accelerator at its end."""
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
+    devices = range(torch.accelerator.device_count())
+    return torch.random.fork_rng(devices, device_type=accelerator.type)
+
+
 @contextmanager
 def borrowed(seed: int, *networks: Any) -> Iterator[None]:
     """Run in eval mode under a private seed, then leave modes and random state as they were."""
     modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
     modes = {module: module.training for module in modules}
-    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+    with forked_rng():
         try:
-            torch.manual_seed(seed)
+            torch.manual_seed(int(seed) % 2**64)
             for module in modes:
                 module.training = False
             with torch.inference_mode(False), torch.no_grad():
@@ -39,9 +57,11 @@ class Model:
         self.network, self.reader, self.like = network, reader, like.new_empty(0)
         self.batch_size = batch_size or 1 + 2 ** (19 if like.is_cpu else 23) // x[0][0].numel()
         self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
+        self.outputs = 0  # the number of scores for a pixel, once the network has been asked
 
     def __call__(self, images: Tensor, index: Tensor) -> Tensor:
         scores = self.reader(self.network, images.to(self.like, copy=True))
+        self.outputs = scores.shape[1]
         self.queries.index_add_(0, index, torch.ones_like(index))
         self.passes.index_add_(0, index, torch.ones_like(index), alpha=1 + images.requires_grad)
         return scores
@@ -60,11 +80,19 @@ class Model:
 
     def schedule(self, steps: int) -> Iterator[float]:
         """An optimiser's progress, from 0 towards 1, at each of its steps."""
-        return (step / steps for step in range(steps))
+        return (step / steps for step in range(int(steps)))
 
 
 class BudgetSpent(Exception):
     """The next call would pass the limit, so it was not made."""
+
+
+def whole_limit(name: str, value: Any) -> float:
+    """A limit that no run could reach is no limit, and would overflow the counters."""
+    limit = plain_number(name, value)
+    if limit < 1:
+        raise ValueError(f"{name} must be at least 1, not {limit:g}")
+    return int(limit) if limit < 2**53 else math.inf
 
 
 class LimitedModel(Model):
@@ -81,7 +109,8 @@ class LimitedModel(Model):
         passes: float = math.inf,
     ) -> None:
         super().__init__(network, x, reader=reader, batch_size=batch_size)
-        self.max_queries, self.max_passes = queries, passes
+        self.max_queries = whole_limit("queries", queries)
+        self.max_passes = whole_limit("passes", passes)
 
     def __call__(self, images: Tensor, index: Tensor) -> Tensor:
         asked = index.bincount(minlength=len(self.queries))
@@ -99,7 +128,7 @@ class LimitedModel(Model):
         """Progress that reaches its end with the budget, leaving one pass to score the result."""
         at_start = left = self.left()
         cost = 1.0
-        for step in range(steps):
+        for step in range(int(steps)):
             if left <= cost:
                 return
             yield max(step / steps, 1 - left / at_start)

@@ -24,10 +24,10 @@ def penalised(
     penalty: float = 1.0,
     power: float = 1.0,
 ) -> Rows:
-    """Imperceptibility as a penalty. A search over its weight sets `rows.penalty`."""
+    """Imperceptibility as a penalty. A search over its weight scales it by `rows.penalty`."""
     outcome = objective(problem, rows, images)
     size = problem.distance.size(rows.delta, rows)
-    outcome.loss = outcome.loss + getattr(rows, "penalty", penalty) * size**power
+    outcome.loss = outcome.loss + penalty * getattr(rows, "penalty", 1) * size**power
     return outcome
 
 

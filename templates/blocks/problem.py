@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from advgen.templates.blocks.model import Model
+from advgen.templates.blocks.model import Model, plain_number
 from advgen.templates.blocks.rows import Rows
 
 
@@ -58,6 +58,9 @@ class Problem:
     distance: Distance
     keeper: Keeper
     eps: float = math.inf
+
+    def __post_init__(self) -> None:
+        self.eps = plain_number("eps", self.eps)
 
     def load(self, index: Tensor) -> Rows:
         """Some images, on the model's device, with the labels to aim at."""

@@ -87,12 +87,14 @@ def elastic_net(
     penalty: float = 1.0,
 ) -> Iterator[None]:
     """FISTA on the loss, weighed by 1 / `rows.penalty`, plus the squared L2 and the L1 norm."""
-    rows.penalty = getattr(rows, "penalty", torch.full_like(rows.met, penalty))
+    rows.penalty = getattr(rows, "penalty", torch.ones_like(rows.met))
     rows.delta = rows.ahead = torch.zeros_like(rows.low)
     for count, progress in enumerate(problem.model.schedule(steps)):
         gradient = problem.evaluate(rows, rows.ahead, estimator).gradient
         fade = math.sqrt(1 - progress)
-        moved = rows.ahead - rate * fade * (gradient / per_row(rows.penalty) + 2 * rows.ahead)
+        moved = rows.ahead - rate * fade * (
+            gradient / per_row(penalty * rows.penalty) + 2 * rows.ahead
+        )
         moved = (moved.sign() * (moved.abs() - shrinkage * fade).relu()).clamp_(rows.low, rows.high)
         ahead = moved + count / (count + 3) * (moved - rows.delta) * (moved != 0)
         rows.delta, rows.ahead = moved, ahead.clamp_(rows.low, rows.high)

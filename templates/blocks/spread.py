@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from advgen.templates.blocks.model import forked_rng
 from advgen.templates.blocks.rows import Rows
 from advgen.templates.blocks.shared import SharedProblem
 
@@ -20,7 +21,7 @@ class SpreadProblem(SharedProblem):
         counters = self.model.queries, self.model.passes
         before = [each.clone() for each in counters]
         # Random views are drawn aside, or the processes would come to draw different minibatches.
-        with torch.random.fork_rng(range(torch.accelerator.device_count())):
+        with forked_rng():
             torch.manual_seed(
                 int(torch.randint(2**40, (), device="cpu")) + rank + int(before[1].sum())
             )

@@ -9,6 +9,8 @@ from advgen.templates.blocks.maps import among, dilate, move, nearest_label
 from advgen.templates.blocks.problem import Problem
 from advgen.templates.blocks.rows import Rows
 
+USUAL_VOID = 255  # the label that most data sets give to pixels of no class
+
 
 def untargeted(problem: Problem, rows: Rows) -> Rows:
     """Away from the true labels; without any, away from the clean prediction."""
@@ -18,10 +20,22 @@ def untargeted(problem: Problem, rows: Rows) -> Rows:
     return Rows(labels=labels, sign=ones, weight=ones)
 
 
-def untargeted_pixels(problem: Problem, rows: Rows, *, void: int = 255) -> Rows:
+def labelled_pixels(problem: Problem, rows: Rows, labels: Tensor, void: int) -> Tensor:
+    """Void are negative labels, `void`, and 255 unless the model has that class."""
+    labelled = (labels >= 0) & (labels != void)
+    doubtful = labelled & (labels == USUAL_VOID)
+    if doubtful.any() and not 0 < problem.model.outputs <= USUAL_VOID:
+        # One query tells. One-hot scores have spare classes, so the class must really be in use.
+        image = doubtful.flatten(1).any(1).nonzero()[0]
+        if clean_scores(problem, rows[image])[:, USUAL_VOID:].any():
+            return labelled
+    return labelled & ~doubtful
+
+
+def untargeted_pixels(problem: Problem, rows: Rows, *, void: int = -1) -> Rows:
     """Away from the label of every pixel that has one."""
     labels = untargeted(problem, rows).labels
-    counts = (labels >= 0) & (labels != void) & (labels != 255)
+    counts = labelled_pixels(problem, rows, labels, void)
     sign = rows.x.new_ones(len(labels), 1, 1)
     return Rows(labels=labels * counts, sign=sign, weight=shares(counts))
 
@@ -50,7 +64,7 @@ def static_class(problem: Problem, rows: Rows, *, target: int | Sequence[int] | 
 
 
 def static_map(
-    problem: Problem, rows: Rows, *, target: int | Sequence[int] | Tensor, void: int = 255
+    problem: Problem, rows: Rows, *, target: int | Sequence[int] | Tensor, void: int = -1
 ) -> Rows:
     """Towards one label map, or towards one class everywhere. Void pixels are free."""
     labels = torch.as_tensor(target, device=rows.x.device).long()
@@ -59,7 +73,7 @@ def static_map(
     elif labels.shape != rows.x.shape[2:]:
         raise ValueError(f"the target is {tuple(labels.shape)}, not {tuple(rows.x.shape[2:])}")
     labels = labels.expand_as(rows.x[:, 0])
-    counts = (labels >= 0) & (labels != void) & (labels != 255)
+    counts = labelled_pixels(problem, rows, labels, void)
     return fixed(labels * counts, shares(counts))
 
 
@@ -127,6 +141,16 @@ def reshape_regions(
 
 def clean_scores(problem: Problem, rows: Rows) -> Tensor:
     return problem.model.in_chunks(lambda r: Rows(of=problem.model(r.x, r.index)), rows).of
+
+
+def least_likely(problem: Problem, rows: Rows) -> Rows:
+    """Towards the class that scores lowest on the clean image, or on each of its pixels."""
+
+    def lowest(rows: Rows) -> Rows:
+        return Rows(y=problem.model(rows.x, rows.index).argmin(1))
+
+    labels = problem.model.in_chunks(lowest, rows).y
+    return towards(labels, shares(torch.ones_like(labels)))
 
 
 def resize_class(problem: Problem, rows: Rows, *, classes: Sequence[int], grow: int = 0) -> Rows:
