@@ -196,7 +196,8 @@ def test_tables_names_and_palettes_as_excel_saves_them(tmp_path, encoding):
 @pytest.mark.parametrize(
     "text",
     [
-        "name\ncat\ndog",
+        "class_name\ncat\ndog",
+        'sep=;\nClasses\n\nName;ID;Remark\n"dog";1.0;x\n;;\ncat;0;',
         '"cat";\n"dog";\n;\n',
         "id,name\n1,dog\n0,cat",
         "0: cat\n1: dog",
@@ -206,6 +207,19 @@ def test_tables_names_and_palettes_as_excel_saves_them(tmp_path, encoding):
 def test_lists_of_class_names_as_people_write_them(tmp_path, text):
     (tmp_path / "names.txt").write_bytes(text.encode())
     assert read_class_names(tmp_path / "names.txt") == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("label\ncat\ndog", "heading or a class"),
+        ("id,name\n1,a\n2,b", "from 0"),
+        ("", "no classes"),
+    ],
+)
+def test_lists_of_class_names_that_could_shift_the_classes(tmp_path, text, cause):
+    (tmp_path / "names.txt").write_text(text)
+    refused(cause, read_class_names, tmp_path / "names.txt")
 
 
 def test_void_never_collides_with_a_class_of_a_large_model(tmp_path):

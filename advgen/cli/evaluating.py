@@ -136,7 +136,8 @@ def _run_and_report(stated: "Spec", flags: SimpleNamespace) -> "Evaluation | Non
             seed=flags.seed,
             fast=flags.tuning or flags.fast,
             detectors=inputs.detectors,
-            class_names=inputs.data.class_names,
+            # An order that was only assumed must not pass for the model's own.
+            class_names=None if inputs.data.has_own_order else inputs.data.class_names,
             sweep=flags.sweep,
             out=folder,
             png=flags.png,

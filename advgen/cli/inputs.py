@@ -63,6 +63,7 @@ def _fitting_data(flags: Flags, model: Any, scored: Data) -> Data:
         reading |= {"palette": None, "mask_ids": None}
     if flags.fit.is_dir() and not flags.fit_labels:
         reading["label_key"] = None
+    reading["unlabelled"] = flags.unlabelled and not (flags.fit_labels or flags.fit_masks)
     return load_data(flags.fit, labels=flags.fit_labels, masks=flags.fit_masks, **reading)
 
 

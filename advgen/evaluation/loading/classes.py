@@ -18,6 +18,7 @@ from advgen.evaluation.loading.cityscapes import CLASSES
 from advgen.evaluation.loading.columns import Assumption, Data, OnDemand
 from advgen.evaluation.loading.common import explained, option, read_text, require, some
 from advgen.evaluation.loading.options import Options
+from advgen.evaluation.loading.tables import read_names
 from advgen.ontology.findings import SpecError
 from advgen.ontology.spelling import fold
 from advgen.synthesizer.filling import class_index
@@ -26,8 +27,6 @@ ClassNames = str | os.PathLike[str] | Sequence[str]
 
 WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
 INDEX = re.compile(r"[0-9]{1,9}")
-NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[,;:\t]\s*| +(?!-))(\S.*)")  # as in `0: cat`
-HEADINGS = {"name", "names", "class", "classes", "classname", "classnames", "label", "labels"}
 GIVE_NAMES = f"Give all of the model's classes in order with {option('class_names', 'cat,dog')}."
 
 
@@ -45,25 +44,15 @@ def read_class_names(source: ClassNames) -> list[str]:
         with explained(f"{source} is neither a list of names nor a map between names and indices"):
             names = _in_order(json.loads(read_text(Path(source))))
     else:
-        names = _listed_names(Path(source))
+        names = read_names(Path(source))
     names = [name.strip() for name in names]
+    if not any(names):
+        raise InputError(f"{source} names no classes.")
     if "" in names:
         raise InputError(f"In {source}, the name of class {names.index('')} is empty.")
     if len(names) < 2:
         raise InputError(f"{source} names only one class. Put each name on a line of its own.")
     return names
-
-
-def _listed_names(path: Path) -> list[str]:
-    """One name on each line, perhaps after its index, and perhaps below a heading."""
-    lines = [line.strip().rstrip(",;") for line in read_text(path).split("\n")]
-    lines = [re.sub(r'^"([^"]*)"$', r"\1", line) for line in "\n".join(lines).strip().split("\n")]
-    if fold(re.split("[,;\t]", lines[0])[-1]) in HEADINGS:
-        lines = lines[1:]
-    numbered = {int(match[1]): match[2] for match in map(NUMBERED.fullmatch, lines) if match}
-    if sorted(numbered) == list(range(len(lines))):
-        return [numbered[index].strip("\"'") for index in range(len(lines))]
-    return lines
 
 
 def _in_order(content: Any) -> list[str]:
@@ -74,6 +63,8 @@ def _in_order(content: Any) -> list[str]:
         content = [content[str(index)] for index in range(len(content))]
     if not isinstance(content, list):
         raise TypeError(type(content).__name__)
+    if None in content:
+        raise ValueError(f"class {content.index(None)} has no name")
     return [", ".join(each) if isinstance(each, list) else str(each) for each in content]
 
 

@@ -1,4 +1,4 @@
-"""A CSV file that lists images with their labels and tags."""
+"""CSV files: those that list images with their labels and tags, and those that list classes."""
 
 import csv
 import io
@@ -31,6 +31,9 @@ HEADINGS: dict[str, tuple[str, ...]] = {
     ),
     "tags": ("tags", "tag"),
 }
+NAME_HEADINGS = "classname", "classnames", "name", "names", "class", "classes", "label", "labels"
+INDEX_HEADINGS = "trainid", "index", "classindex", "idx", "id", "classid", "labelid", ""
+NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[,;:\t]\s*| +(?!-))(\S.*)")  # as in `0: cat`
 NO_VALUE = {"", "-", "?", "n/a", "#n/a", "na", "nan", "null"}
 
 Row = tuple[int, list[str]]  # with its line number
@@ -167,6 +170,49 @@ def _label(cell: str, where: str, class_names: Sequence[str]) -> str:
     if re.fullmatch(r"[-+\u2212]?[0-9.,]+([eE][-+]?[0-9]+)?", cell) and cell not in class_names:
         raise InputError(f"{where} has the label {cell}, which is not a class index or a name.")
     return cell
+
+
+def read_names(path: Path) -> list[str]:
+    """Class names in order: one on each line, perhaps after its index, or a table of both."""
+    text = read_text(path)
+    for separator in ",;\t|":
+        rows = _rows(path, text, separator)
+        for _, cells in islice(rows, HEADER_WITHIN):
+            folded = [fold(cell) for cell in cells]
+            name, index = (
+                next((folded.index(each) for each in headings if each in folded), None)
+                for headings in (NAME_HEADINGS, INDEX_HEADINGS)
+            )
+            if name is not None and index is not None:
+                body = [(line, row) for line, row in rows if row != cells]
+                return _names_by_index(path, body, index, name)
+    lines = "\n".join(line.strip().rstrip(",;") for line in text.split("\n")).strip().split("\n")
+    lines = [re.sub(r'^"([^"]*)"$', r"\1", line) for line in lines]
+    if fold(lines[0]) in ("name", "label"):
+        raise InputError(
+            f"The first line of {path}, {lines[0]!r}, could be a heading or a class. If it is a"
+            " heading, remove it. If it is a class, put the index before each name."
+        )
+    lines = lines[1:] if fold(lines[0]) in NAME_HEADINGS else lines
+    numbered = {int(match[1]): match[2] for match in map(NUMBERED.fullmatch, lines) if match}
+    if sorted(numbered) == list(range(len(lines))):
+        return [numbered[index].strip("\"'") for index in range(len(lines))]
+    return lines
+
+
+def _names_by_index(path: Path, rows: list[Row], index: int, name: int) -> list[str]:
+    names = {}
+    for line, cells in rows:
+        if len(cells) <= max(index, name):
+            raise InputError(f"Line {line} of {path} needs both an index and a name.")
+        names[_label(cells[index], f"Line {line} of {path}", ())] = cells[name]
+    indices = [str(each) for each in range(len(rows))]
+    if set(names) != set(indices):
+        raise InputError(
+            f"{path} must number its {len(rows)} classes from 0 to {len(rows) - 1}, as the model's"
+            f" outputs are, but it has {some(list(names))}."
+        )
+    return [names[each] for each in indices]
 
 
 class _Finder:
