@@ -53,11 +53,11 @@ class LabelMap(BaseModel):
             array = array[0]
         if array.ndim != 2 or array.dtype.kind not in "biuf":
             raise ValueError(
-                f"a map has one whole number for each pixel, but this has shape {array.shape}"
+                f"a map needs one whole number for each pixel, but its shape is {array.shape}"
             )
         _check_size(array.size)
         if not numpy.isfinite(array).all() or (array.astype("<i2") != array).any():
-            raise ValueError("a map holds whole numbers up to 32767")
+            raise ValueError("a map may hold only whole numbers up to 32767")
         packed = base64.b64encode(zlib.compress(array.astype("<i2").tobytes(), 9)).decode()
         return cls(height=array.shape[0], width=array.shape[1], packed=packed)
 

@@ -71,7 +71,9 @@ class _Parser:
         settings = {name: entry for name, entry in stated.items() if name in SETTINGS}
         spec = self._validated(Spec, settings, "", ()).model_copy(update={"options": options})
         if len(spec.chosen("task")) > 1:
-            self.errors.append(Finding("a model has one task", self.lines["task"]))
+            self.errors.append(
+                Finding("a model has one task; keep only one of them", self.lines["task"])
+            )
         return Parsed(spec, self.errors, self.lines)
 
     def _complain(self, message: str, location: Location) -> None:
@@ -102,7 +104,7 @@ class _Parser:
             if not isinstance(values, Mapping | None):
                 takes = f"a mapping of {', '.join(shape.model_fields)}"
                 self._complain(
-                    f"{name} takes {takes if shape.model_fields else 'nothing'}", location
+                    f"{name} takes {takes if shape.model_fields else 'no parameters'}", location
                 )
                 values = None
             known = Vocabulary(f"parameter of {name}", list(shape.model_fields))

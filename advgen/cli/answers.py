@@ -55,7 +55,7 @@ def listing(answer: "Answer", shown: int | None) -> Iterator[str]:
     rows = [[each.name, each.title] for each in generable.values()]
     yield from _section("Attacks that advgen generates for it", rows, shown)
     if rows:
-        yield "  `advgen generate SPEC` writes the first; for another, add `attack: NAME`."
+        yield "  `advgen generate SPEC` writes the first. Add `attack: NAME` to SPEC for another."
     misses = [[*_cited(match.entry), match.reason] for match in answer.near_misses]
     yield from _section("Near misses", misses, shown)
 
@@ -70,7 +70,7 @@ def gaps(found: "list[Gap]", shown: int | None) -> Iterator[str]:
         yield "There is no gap that advgen can generate an attack for."
     for gap in found:
         yield f"advgen generate {shlex.quote(in_flow(gap.spec))}"
-        yield f"  plays {gap.attack}; the nearest published attack is {gap.nearest}"
+        yield f"  generates {gap.attack}; the nearest published attack is {gap.nearest}"
     if len(found) == shown:
         yield "There may be more (--limit 0 shows all)."
 

@@ -51,21 +51,28 @@ def query(
     spec: Annotated[
         str | None, typer.Argument(metavar="[SPEC]", help="A YAML or JSON file, or its text.")
     ] = None,
-    task: Annotated[str | None, _threat(help="Also detection, depth, tracking, ...")] = None,
+    task: Annotated[
+        str | None, _threat(help="The model's task, or one that only papers have.")
+    ] = None,
     specificity: Options = None,
     scope: Options = None,
     imperceptibility: Options = None,
     norm: Annotated[str | None, _threat(help="l0, l1, l2 or linf.")] = None,
-    measure: Annotated[str | None, _threat(help="Of attention, such as ssim.")] = None,
+    measure: Annotated[
+        str | None, _threat(help="The measure of `attention`, such as ssim.")
+    ] = None,
     model_knowledge: Options = None,
     data_knowledge: Options = None,
     input_constraint: Options = None,
     model_basis: Options = None,
     data_basis: Options = None,
     optimization: Options = None,
-    domain: Annotated[str | None, typer.Option(help="Only papers on driving, faces, ...")] = None,
+    domain: Annotated[
+        str | None, typer.Option(help="Keep the papers of one field, such as driving.")
+    ] = None,
     limit: Annotated[
-        int | None, typer.Option(min=0, help=f"Rows for each list: {SHOWN}, or 0 for all.")
+        int | None,
+        typer.Option(min=0, help=f"Rows to show in each list (default {SHOWN}); 0 shows all."),
     ] = None,
     why_not: Annotated[str | None, _instead(help="Why this attack does not fit.")] = None,
     gaps: Annotated[bool, _instead("--gaps", help="Threat models that no paper covers.")] = False,
@@ -73,7 +80,9 @@ def query(
     frameworks: Annotated[
         bool, _instead("--frameworks", help="MITRE ATLAS and NIST ids, and mitigations.")
     ] = False,
-    sparql: Annotated[str | None, _instead(help="Run a query, or the file that holds it.")] = None,
+    sparql: Annotated[
+        str | None, _instead(help="Run a SPARQL query, given as text or as a file.")
+    ] = None,
     export: Annotated[str | None, _instead(help="Print the graph: turtle or json-ld.")] = None,
     schema: Annotated[bool, _instead("--schema", help="Print the JSON Schema of specs.")] = False,
     catalogues: CatalogueFiles = None,
@@ -98,10 +107,10 @@ def query(
     asked = [f"--{name}" for name, value in modes.items() if value not in (None, False)]
     with refusing_bad_input(as_json):
         if len(asked) > 1:
-            raise ValueError(f"{' and '.join(asked)} are different questions; ask one")
+            raise ValueError(f"{' and '.join(asked)} cannot be combined; give only one of them")
         if schema or sparql is not None or export is not None:
             if any([spec, task, norm, measure, domain, *flags.values()]):
-                raise ValueError(f"{asked[0]} takes no threat model")
+                raise ValueError(f"{asked[0]} takes no threat model; remove the spec and its flags")
             is_positive = _about_the_graph(sparql, export, catalogues or [], as_json)
         else:
             stated = _with_flags(spec, flags, {"norm": norm, "measure": measure})
@@ -218,6 +227,9 @@ def explore(
 
     with refusing_bad_input(as_json):
         if out.is_file() and (old := out.read_bytes()) and page.MARK.encode() not in old:
-            raise ValueError(f"{out} is not an explorer page, so it is not overwritten")
+            raise ValueError(
+                f"{out} exists and is not an explorer page, so it is not overwritten."
+                " Choose another file with --out."
+            )
         out.write_text(page.explore(catalogues or ()), encoding="utf-8", newline="\n")
     answers.show({"page": str(out)}, as_json, lambda: [f"Wrote {out}. Open it in a browser."])

@@ -40,7 +40,7 @@ class CatalogueError(ValueError):
 
 @dataclass(frozen=True)
 class Setting:
-    """One threat model in which a paper plays its attack."""
+    """One threat model in which a paper runs its attack."""
 
     task: str
     options: tuple[str, ...]  # ids; several goals or scopes mean that it serves each
@@ -147,7 +147,9 @@ def _entry(
         raise ValueError(f"it lacks {', '.join(missing)}")
     facts = dict(_single_values(about))
     if undescribed := [iri for iri in about["setting"] if iri not in subjects]:
-        raise ValueError(f"a setting is [ ag:task ... ; ag:option ... ], not {undescribed[0]!r}")
+        raise ValueError(
+            f"write a setting as [ ag:task ... ; ag:option ... ], not as {undescribed[0]!r}"
+        )
     settings = {_setting(_known(subjects[iri], _OF_SETTING)) for iri in about["setting"]}
     return facts | {
         "id": identifier,
@@ -170,7 +172,7 @@ def _single_values(about: turtle.Description) -> Iterator[tuple[str, str]]:
     for key in filter(about.get, (*_REQUIRED, *_OPTIONAL)):
         value = " ".join(about[key][0].split())
         if len(about[key]) > 1:
-            raise ValueError(f"it has {len(about[key])} values for {key}")
+            raise ValueError(f"it has {len(about[key])} values for {key}, but may have only one")
         if not re.fullmatch(_FORMATS.get(key, r"[^\x00-\x1f\x7f-\x9f]*"), value):
             raise ValueError(f"{value[:40]!r} is not a valid {key}")
         yield key, value
@@ -178,7 +180,7 @@ def _single_values(about: turtle.Description) -> Iterator[tuple[str, str]]:
 
 def _setting(about: turtle.Description) -> Setting:
     if len(about["task"]) != 1:
-        raise ValueError("each setting has one ag:task")
+        raise ValueError("each setting must have exactly one ag:task")
     setting = Setting(
         TASKS[about["task"][0]],
         _checked_options(turtle.names(about["option"])),
@@ -187,7 +189,7 @@ def _setting(about: turtle.Description) -> Setting:
     )
     for details, owner in (setting.norms, "lp"), (setting.measures, "attention"):
         if details and f"imperceptibility.{owner}" not in setting.options:
-            raise ValueError(f"{details[0]} goes with ag:imperceptibility.{owner}")
+            raise ValueError(f"{details[0]} goes with ag:imperceptibility.{owner}; add that option")
     return setting
 
 
@@ -196,7 +198,10 @@ def _checked_options(ids: frozenset[str]) -> tuple[str, ...]:
     spec: dict[str, list[str]] = {}
     for dimension, _, option in (each.partition(".") for each in sorted(ids)):
         if dimension == "task" or not option:
-            raise ValueError(f"an option is ag:DIMENSION.OPTION, and not a task: {dimension}")
+            raise ValueError(
+                f"ag:{dimension} is not valid here. Write an option as ag:DIMENSION.OPTION,"
+                " and give the task with ag:task."
+            )
         spec.setdefault(dimension, []).append(option)
     verdict = check(spec)
     if not verdict.valid:

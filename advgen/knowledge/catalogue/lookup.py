@@ -29,7 +29,7 @@ def own_files(catalogues: Catalogues) -> list[Path]:
     listed = [catalogues] if isinstance(catalogues, str | os.PathLike) else catalogues
     paths = list(dict.fromkeys(map(Path, listed)))
     if missing := [path for path in paths if not path.is_file()]:
-        raise CatalogueError(f"cannot read the catalogue {missing[0]}: it is no file")
+        raise CatalogueError(f"cannot read the catalogue {missing[0]}: there is no such file")
     return paths
 
 
@@ -39,7 +39,9 @@ def load_catalogue(catalogues: Catalogues = ()) -> list[Entry]:
         cached = Cached("own-catalogue", partial(read_entries, [path]), [path])
         entries += map(Entry.of, cached.get())
     if twice := [name for name, n in Counter(entry.id for entry in entries).items() if n > 1]:
-        raise CatalogueError(f"the catalogue has an attack with the id {twice[0]} already")
+        raise CatalogueError(
+            f"the catalogue has an attack with the id {twice[0]} already; give yours another id"
+        )
     return entries
 
 
@@ -69,7 +71,10 @@ def look_up(name: str, entries: list[Entry]) -> list[Entry]:
 
 def unknown(name: str, entries: list[Entry]) -> ValueError:
     if identifier := identifier_in(name):
-        return ValueError(f"{identifier} is not in the catalogue; give its abstract or its file")
+        return ValueError(
+            f"{identifier} is not in the catalogue, and advgen does not download papers. "
+            "Pass the paper's abstract or its file instead."
+        )
     spellings: dict[str, list[str]] = {each: [] for each in preset_names().names}
     spellings |= {each.name: each.aliases for each in entries}
     return ValueError(Vocabulary("attack", spellings).complaint(name))

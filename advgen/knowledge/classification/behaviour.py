@@ -75,7 +75,7 @@ def _check_signature(attack: Attack) -> None:
         inspect.signature(attack).bind("model", "x", "y")
     except TypeError as error:
         raise ValueError(
-            f"an attack is called as attack(model, x, y), but this one is not ({error}); wrap it,"
+            f"this attack cannot be called as attack(model, x, y): {error}. Wrap it in a function,"
             " as in `lambda model, x, y: PGD(model)(x, y)`"
         ) from None
 

@@ -61,5 +61,7 @@ def _phrases(text: str) -> Iterator[tuple[str, dict[str, Any], str]]:
         try:
             values = {key: yaml.safe_load(value) for key, value in _VALUE.findall(parts[3] or "")}
         except (yaml.YAMLError, RecursionError) as error:
-            raise ValueError(f"the module's threat model is garbled at {phrase[:60]!r}") from error
+            raise ValueError(
+                f"the module's threat model cannot be read at {phrase[:60]!r}"
+            ) from error
         yield ids[name], values, phrase

@@ -64,7 +64,10 @@ class Instrument:
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
         if len(shape) != 3 or min(shape) < 1 or math.prod(shape) < 2 * HIDDEN:
-            raise ValueError(f"shape is (channels, height, width), of {2 * HIDDEN} values or more")
+            raise ValueError(
+                f"shape must be (channels, height, width) with at least {2 * HIDDEN} values"
+                f" in all, but it is {shape}"
+            )
         with _seeded(), torch.no_grad():
             first = nn.Linear(math.prod(shape), HIDDEN, device="cpu")
             last = nn.Linear(HIDDEN, CLASSES, bias=False, device="cpu")

@@ -119,7 +119,7 @@ class Answer:
 
     @property
     def generable(self) -> list[Generable]:
-        """First the attack that `generate` plays unasked, then the published ones that fit."""
+        """First the attack that `generate` writes by default, then the published ones that fit."""
         return [each for each in self._presets.values() if isinstance(each, Generable)]
 
     @property

@@ -100,7 +100,7 @@ def completed(stated: Spec, name: str) -> Spec:
 
 
 def default_attack(stated: Spec) -> tuple[str, Spec]:
-    """What `generate` plays if the spec names no attack. A SpecError says why nothing fits."""
+    """What `generate` writes if the spec names no attack. A SpecError says why nothing fits."""
     spec = fill(stated, Spec())
     given = situation_of(spec).given
     defaults = [each for each in presets().values() if each.default and given >= {*each.needs}]
