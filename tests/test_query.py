@@ -88,6 +88,7 @@ def test_every_attack_is_listed_or_left_out_with_a_reason():
         {"task": "segmentation", "specificity": "confusing-target", "scope": "contextual"},
         {"model-knowledge": "full-black-box", "input-constraint": ["physical", "spatial"]},
         {"imperceptibility": {"lp": {"norm": "l2", "eps": "min"}}, "passes": 100},
+        {"scope": "universal", "input-constraint": "spatial"},
     ],
 )
 def test_generable_is_exactly_what_the_synthesizer_plans(spec):
@@ -150,7 +151,7 @@ def test_flags_replace_the_spec_and_agree_with_python():
         (["--norm", "l3"], 2, "unknown norm"),
         (["--why-not", "deepfol"], 2, "did you mean DeepFool"),
         (["--domain", "drivng"], 2, "did you mean driving"),
-        (["--gaps", "--bibtex"], 2, "ask one"),
+        (["--gaps", "--bibtex"], 2, "only one of them"),
         (["--schema", "--scope", "universal"], 2, "takes no threat model"),
         (["--export", "xml"], 2, "unknown format"),
         (["missing.yaml"], 2, "cannot read"),

@@ -6,6 +6,7 @@ spares a query the parsing of every block's Turtle and Python.
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import fields
 from functools import cache
 from typing import Any
 
@@ -21,7 +22,7 @@ from advgen.synthesizer.resolver import Resolver
 from advgen.synthesizer.situation import situation_of
 
 COMPOSED = "composed"
-_RELATIONS = ("requires", "excludes", "provides")
+_RELATIONS = [field.name for field in fields(Block) if field.type == frozenset[str]]
 
 
 def _plain_pin(pin: Pin) -> list[Any]:
@@ -83,7 +84,10 @@ def _outline() -> _Outline:
 
 def _resolve(spec: Spec, name: str) -> None:
     situation = situation_of(spec)
-    resolver = Resolver(_outline(), situation, _outline().pins.get(name, {}))
+    pins = dict(_outline().pins.get(name, {}))
+    if situation.given >= {"unrestricted", "shared"}:
+        pins.pop("space", None)  # as `plans` does, since a shared patch is always opaque
+    resolver = Resolver(_outline(), situation, pins)
     roots = next(resolver.solutions(), None)
     if roots is None:
         raise NoPlan(resolver.obstacle())
