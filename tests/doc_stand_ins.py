@@ -61,6 +61,12 @@ def make_inputs(arguments):
         make_images(arguments[2])
 
 
+def at_small_size(arguments):
+    """The arguments with any `--size` replaced, since large images only make an example slow."""
+    pairs = itertools.pairwise(["", *arguments])
+    return [str(SIDE) if flag == "--size" else word for flag, word in pairs]
+
+
 def is_missing(name):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     return not Path(name).exists()

@@ -10,7 +10,8 @@ Each page is run from top to bottom, in a scratch folder that holds a copy of ex
   says "exits with N". The output that a `console` block shows must match.
 - In output, `...` stands for any text, and the amount of white space does not matter.
 - A `yaml` block that has any of a spec's keys must pass `advgen check`.
-- Specs, models, weights, images and runs that a command names are made up if they do not exist.
+- Specs, models, weights, images and runs that a command names are made up if they do not exist,
+  and `--size` is replaced by a small one.
 - An example that matches `NEEDS_MORE` is not run. Its flags or its syntax are still checked.
 - Blocks in other languages, such as `text`, are left alone.
 """
@@ -34,7 +35,7 @@ import pytest
 import typer
 import yaml
 from doc_pages import PAGES, ROOT, anchors, blocks, commands, links
-from doc_stand_ins import make_inputs, python_names
+from doc_stand_ins import at_small_size, make_inputs, python_names
 from typer.testing import CliRunner
 
 import advgen
@@ -177,7 +178,7 @@ def run_advgen(arguments):
         assert {word for word in arguments if re.fullmatch(r"--?[a-z-]+", word)} <= known
         return None
     make_inputs(arguments)
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    result = CliRunner().invoke(app, at_small_size(arguments), catch_exceptions=False)
     return result.exit_code, result.output
 
 
