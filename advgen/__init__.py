@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from advgen.evaluation.evaluate import evaluate
     from advgen.evaluation.files import load_data
     from advgen.evaluation.models import load_model
-    from advgen.evaluation.perturbation import load_perturbation
-    from advgen.evaluation.report.comparing import compare
-    from advgen.evaluation.run_folder import open_run
+    from advgen.evaluation.report.compare import compare
+    from advgen.evaluation.runs.folder import open_run
+    from advgen.evaluation.runs.perturbation import load_perturbation
     from advgen.knowledge.classification.classifier import classify
     from advgen.knowledge.explorer.page import explore
     from advgen.knowledge.graph.exports import export
@@ -47,7 +47,7 @@ _HOMES = {
     "SpecError": "advgen.ontology.findings",
     "check": "advgen.synthesizer.plan",
     "classify": "advgen.knowledge.classification.classifier",
-    "compare": "advgen.evaluation.report.comparing",
+    "compare": "advgen.evaluation.report.compare",
     "evaluate": "advgen.evaluation.evaluate",
     "explore": "advgen.knowledge.explorer.page",
     "export": "advgen.knowledge.graph.exports",
@@ -56,8 +56,8 @@ _HOMES = {
     "load": "advgen.synthesizer.generating",
     "load_data": "advgen.evaluation.files",
     "load_model": "advgen.evaluation.models",
-    "load_perturbation": "advgen.evaluation.perturbation",
-    "open_run": "advgen.evaluation.run_folder",
+    "load_perturbation": "advgen.evaluation.runs.perturbation",
+    "open_run": "advgen.evaluation.runs.folder",
     "plans": "advgen.synthesizer.plan",
     "query": "advgen.knowledge.query.answer",
     "sparql": "advgen.knowledge.graph.sparql",

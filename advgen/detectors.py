@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from advgen.evaluation.subject import unwrap
+from advgen.evaluation.tasks.outputs import scores_in
 
 
 class FeatureSqueezing(nn.Module):
@@ -29,7 +29,8 @@ class FeatureSqueezing(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         plain, *others = (
-            unwrap(self.model(each), each).softmax(1) for each in (images, *self.squeezed(images))
+            scores_in(self.model(each), each).softmax(1)
+            for each in (images, *self.squeezed(images))
         )
         distances = (torch.stack(others) - plain).abs().sum(2)
         return distances.view(len(others), len(images), -1).mean(2).amax(0) - self.threshold

@@ -1,5 +1,6 @@
 """Models whose robustness is known in closed form, and measures that share no code with advgen."""
 
+import copy
 import math
 
 import torch
@@ -38,6 +39,14 @@ def pixelwise(classes=4, shape=(3, 12, 16), count=8, seed=0):
         return model, x, model(x).argmax(1)
 
     return seeded(seed, build)
+
+
+def with_hidden_weights(model, x, scale=0.3):
+    """A frailer twin of a `linear` model: the same scores for x, and more to attack."""
+    twin, images = copy.deepcopy(model), x.flatten(1)
+    unseen = torch.eye(images.shape[1]) - torch.linalg.pinv(images) @ images
+    twin[1].weight.data += scale * seeded(1, lambda: torch.randn_like(twin[1].weight)) @ unseen
+    return twin
 
 
 def best_gain(direction, x, norm, eps):

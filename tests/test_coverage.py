@@ -12,7 +12,7 @@ from oracles import seeded, size
 from torch import nn
 from torch.nn import functional
 
-from advgen.evaluation.measures import dissimilarity
+from advgen.evaluation.verify.transforms import dissimilarity
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import contradictions, dimensions
 from advgen.synthesizer.filling import ATTENTION, LP, SPATIAL, fill

@@ -113,7 +113,7 @@ def test_a_success_on_the_copy_alone_is_attacked_again():
     model = Wrapped(core, lambda inner, x: inner(x) if inner is core else -inner(x))
     result = advgen.evaluate(SPEC, model, x, y, fast="folded")
     assert torch.equal(~result.success, robust(core, x, y, "linf", 0.01))
-    assert any("tuned copy" in note for note in result.notes)
+    assert any("redone with a margin" in note for note in result.notes)
 
 
 def test_a_generated_module_tunes_by_itself():

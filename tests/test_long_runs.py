@@ -17,12 +17,13 @@ from typer.testing import CliRunner
 
 import advgen
 from advgen.cli import app
-from advgen.evaluation import resuming
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.progress import Progress
+from advgen.evaluation.runs import resume
 
 SPEC = lp("linf", 3 / 255)
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
+PATHS = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+ENVIRONMENT = os.environ | {"PYTHONPATH": PATHS, "OMP_NUM_THREADS": "1"}
 
 
 def noisy():
@@ -154,7 +155,7 @@ def test_a_finished_or_running_run_is_never_overwritten(tmp_path):
         advgen.evaluate(SPEC, model, x, y, out=tmp_path / "done")
     with pytest.raises(InputError, match="never overwritten"):
         result.save(tmp_path / "done")
-    with resuming.claimed(tmp_path / "busy"), pytest.raises(InputError, match="another process"):
+    with resume.claimed(tmp_path / "busy"), pytest.raises(InputError, match="another process"):
         advgen.evaluate(SPEC, model, x, y, out=tmp_path / "busy")
 
 

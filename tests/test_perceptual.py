@@ -11,7 +11,7 @@ from scipy import ndimage, optimize, sparse
 
 import advgen
 from advgen.evaluation.errors import InadmissibleAttack
-from advgen.evaluation.measures import dissimilarity
+from advgen.evaluation.verify.transforms import dissimilarity
 from advgen.synthesizer.plan import best_plan
 from advgen.templates.blocks.warps import RigidMotion
 

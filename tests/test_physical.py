@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import advgen
 from advgen.cli import app
 from advgen.detectors import FeatureSqueezing
-from advgen.evaluation.views import View
+from advgen.evaluation.verify.camera import View
 from advgen.synthesizer.filling import DEFAULT_CAMERA
 from advgen.synthesizer.plan import best_plan
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from oracles import Counter, Wrapped, linear, lp, pixelwise, robust, size
+from oracles import Counter, Wrapped, linear, lp, pixelwise, robust, size, with_hidden_weights
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -170,12 +170,16 @@ def test_an_error_in_the_model_is_named_and_leaves_no_folder(evaluate):
 
 
 def test_two_runs_are_compared_image_by_image(evaluate):
-    for name, eps in ("a", 1 / 255), ("b", 4 / 255):
-        evaluate(lp("linf", eps), "--out", name)
-    lost = int(robust(*linear(), "linf", 1 / 255).sum() - robust(*linear(), "linf", 4 / 255).sum())
+    model, x, y = linear()
+    frail = with_hidden_weights(model, x)
+    evaluate(SPEC, "--out", "a")
+    advgen.evaluate(SPEC, frail, x, y, out="b")
+    lost = int(
+        robust(model, x, y, "linf", 4 / 255).sum() - robust(frail, x, y, "linf", 4 / 255).sum()
+    )
     found = advgen.compare("a", "b")
     assert (found.better, found.worse, found.p_value) == (0, lost, pytest.approx(2 * 0.5**lost))
-    assert list(found.differences) == ["imperceptibility"]
+    assert not found.differences
     pairs = ("a", "b"), ("b", "a"), ("a", "a"), ("a", "missing")
     assert [CliRunner().invoke(app, ["compare", *pair]).exit_code for pair in pairs] == [1, 0, 0, 2]
     advgen.evaluate(SPEC, *linear(seed=1), out="c")

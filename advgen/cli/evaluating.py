@@ -120,7 +120,7 @@ def _run_and_report(stated: "Spec", flags: SimpleNamespace) -> "Evaluation | Non
     from advgen.cli.placement import chosen_device, run_folder
     from advgen.cli.reporting import progress_bar, report
     from advgen.evaluation import evaluate as evaluation
-    from advgen.evaluation.team import under_torchrun
+    from advgen.evaluation.runs.distributed import under_torchrun
 
     command = _command(flags)
     folder = run_folder(flags.out, "run", command)
@@ -162,7 +162,7 @@ def demo(
         from advgen.cli.placement import chosen_device, run_folder
         from advgen.cli.reporting import progress_bar, report, show_examples
         from advgen.demo.story import run_demo
-        from advgen.evaluation.run_folder import require_unused
+        from advgen.evaluation.runs.folder import require_unused
 
         folder = run_folder(out, "demo", None)
         require_unused(folder)

@@ -23,9 +23,18 @@ def read_share(text: str | None) -> float | None:
 
 
 def enforce(result: "Evaluation", least: float) -> None:
-    if result.withheld or result.robust_accuracy < least:
-        found = "is not vouched for" if result.withheld else f"is {result.robust_accuracy:.2%}"
-        typer.secho(
-            f"Accuracy under attack {found}, and must reach {least:.2%}.", err=True, fg="red"
-        )
+    if failure := _failure(result, least):
+        typer.secho(f"The gate of {least:.2%} is not passed: {failure}.", err=True, fg="red")
         raise typer.Exit(NEGATIVE_VERDICT)
+
+
+def _failure(result: "Evaluation", least: float) -> str | None:
+    if result.withheld:
+        return "the run makes no claim of robustness"
+    if result.withstood is None:
+        return "no image shows anything that the goal is about, so nothing was tested"
+    if result.withstood >= least:
+        return None
+    if "specificity.untargeted" in result.spec:
+        return f"the {result.task.accuracy_name} under attack is {result.withstood:.2%}"
+    return f"the model withstood {result.withstood:.2%} of the attack's goal"

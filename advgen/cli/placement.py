@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from advgen.evaluation.resuming import require_free, unfinished
+from advgen.evaluation.runs.resume import require_free, unfinished
 
 RUNS = Path("runs")
 

@@ -10,11 +10,11 @@ from rich.style import Style
 from rich.text import Text
 
 from advgen.cli.common import console, in_flow, print_json, print_table
-from advgen.evaluation.pictures import as_picture, coloured
 from advgen.evaluation.progress import Progress
 from advgen.evaluation.report.figures import eps_labels, figure_rows
+from advgen.evaluation.report.gallery import panels_of
 from advgen.evaluation.result import Evaluation
-from advgen.evaluation.run_folder import PATCH, PATCHES, REPORT
+from advgen.evaluation.runs.folder import PATCH, PATCHES, REPORT
 
 
 class Bar(Progress):
@@ -82,15 +82,14 @@ def report(result: Evaluation, folder: Path, as_json: bool) -> None:
 
 
 def show_examples(result: Evaluation) -> None:
-    """The best example of a segmentation run, two pixels to a character."""
+    """The attacked image and the predictions of the best example, two pixels to a character."""
     screen, example = console(), result.examples[0]
     if not screen.color_system:
         return
-    panels = [as_picture(example.adversarial), coloured(example.clean), coloured(example.attacked)]
-    width = min(panels[0].width, screen.width // 3 - 1)
-    height = 2 * round(width * panels[0].height / panels[0].width / 2)
-    panels = [panel.resize((width, height), Image.Resampling.NEAREST) for panel in panels]
-    captions = "attacked image", "prediction before", "prediction after"
+    captions, pictures = zip(*panels_of(result.task, example)[2:5], strict=True)
+    width = min(pictures[0].width, screen.width // 3 - 1)
+    height = 2 * round(width * pictures[0].height / pictures[0].width / 2)
+    panels = [panel.resize((width, height), Image.Resampling.NEAREST) for panel in pictures]
     screen.print(" ".join(caption.ljust(width)[:width] for caption in captions))
     for row in range(0, height, 2):
         line = Text()

@@ -1,253 +1,31 @@
-"""What an evaluation found."""
+"""What `evaluate` returns."""
 
-import math
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from advgen.evaluation.adversaries import Adversary
-from advgen.evaluation.checks import Check, worst_of
-from advgen.evaluation.curves import against_eps, against_passes
-from advgen.evaluation.data import Data
-from advgen.evaluation.goals import SUCCESS_SHARE
-from advgen.evaluation.intervals import accuracy_interval
-from advgen.evaluation.metrics import Figures, Tally
-from advgen.evaluation.observer import Observer
-from advgen.evaluation.parts import EXAMPLES, Part
-from advgen.evaluation.perturbation import Perturbation
-from advgen.evaluation.pictures import Example
-from advgen.evaluation.png import Saved, save_png
-from advgen.evaluation.run_folder import FORMAT, save_run
-from advgen.evaluation.scoring import is_minimal
-from advgen.evaluation.store import Store
-from advgen.ontology.spec import Spec
-from advgen.synthesizer.filling import PHYSICAL, filled_in
+from advgen.evaluation.report.png import Saved, write_png
+from advgen.evaluation.report.writer import write_files
+from advgen.evaluation.runs.folder import PARTS, require_unused
+from advgen.evaluation.runs.store import FolderStore
+from advgen.evaluation.runs.summary import Summary
 
 
-@dataclass(repr=False)
-class Evaluation:
-    """Accuracies are fractions: of images for a classifier, of labelled pixels for a segmenter."""
-
-    stated: Spec
-    observer: Observer
-    seed: int
-    adversaries: list[Adversary]
-    data: Data
-    store: Store  # it holds the adversarial images
-    checks: list[Check]
-    notes: list[str]
-    setup: dict[str, Any]  # what it takes to repeat the run
-    bounds: list[float]  # of the sweep
-    class_names: Sequence[str] | None = None
-    perturbation: Perturbation | None = None  # under a shared scope
-    fit_queries: Tensor | None = None  # for each image that it was fitted on
-    fit_passes: Tensor | None = None
-    total_passes: int = 0  # through the victim, with those for probing and verifying
-    seconds: float = 0.0
-    examples: list[Example] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.spec = self.observer.spec  # with all that was left open filled in
-        self.scored = torch.ones(len(self.data), dtype=torch.bool, device="cpu")
-        self.inside = self.scored.clone()
-        self.winners: list[str | None] = [None] * len(self.data)
-        self.attacks = [each.name for each in self.adversaries]
-        self.shards: list[str] = []
-        self._tally, self._outside = Tally(self.spec), Tally(self.spec)
-        self._columns: dict[str, Tensor] = {}
-        self._about: dict[str, dict[str, Any]] = {}
-
-    def add(self, name: str, part: Part) -> None:
-        index = part.tensors["index"]
-        for key, column in part.columns().items():
-            if key not in self._columns:
-                self._columns[key] = column.new_zeros(len(self.data), *column.shape[1:])
-            self._columns[key][index] = column
-        for number, winner in zip(index.tolist(), part.about["winner"], strict=True):
-            self.winners[number] = winner
-        self._about[name] = {
-            key: part.about[key] for key in ("tally", "outside", "checks", "attacks")
-        }
-        self.total_passes += part.about["passes"]
-        found = [*self.examples, *part.examples()]
-        self.examples = sorted(found, key=lambda each: (-each.interest, each.index))[:EXAMPLES]
-
-    def finish(self) -> None:
-        """Pool the shards in their own order, so that the order of arrival leaves no trace."""
-        self.shards = sorted(self._about)
-        for about in map(self._about.pop, self.shards):
-            self._tally.merge(about["tally"])
-            self._outside.merge(about["outside"])
-            self.checks = worst_of([*self.checks, *(Check(**each) for each in about["checks"])])
-            self.attacks += [
-                each for each in dict.fromkeys(about["attacks"]) if each not in self.attacks
-            ]
-        self.notes += [each.detail for each in self.checks if each.status == "remedied"]
-
-    def column(self, name: str) -> Tensor:
-        """One value for each image."""
-        return self._columns[name]
-
-    @property
-    def adversarial(self) -> Tensor:
-        """The worst case of every image, in the order of `x`."""
-        first = self.data.x[:1]
-        images = first.new_empty(len(self.data), *first.shape[1:], dtype=torch.float32)
-        for index, some in self.adversarial_shards():
-            images[index] = some.to(images)
-        return images
-
-    def adversarial_shards(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Indices with their adversarial images, a few at a time."""
-        for tensors in (self.store.get(name).tensors for name in self.shards):
-            index, shared = tensors["index"], self.perturbation
-            yield index, shared.apply(self.data.x[index]) if shared else tensors["adversarial"]
-
-    @property
-    def success(self) -> Tensor:
-        """Whether the goal is met on each adversarial image."""
-        return self.column("success")
-
-    @property
-    def distance(self) -> Tensor:
-        return self.column("distance")
-
-    @property
-    def queries(self) -> Tensor:
-        """The attacks' forward passes for each image; under a shared scope, each fitted one."""
-        return self.column("queries") if self.fit_queries is None else self.fit_queries
-
-    @property
-    def passes(self) -> Tensor:
-        """The same, with the backward passes."""
-        return self.column("passes") if self.fit_passes is None else self.fit_passes
-
-    @property
-    def counted(self) -> Tensor:
-        """The images that the figures are about."""
-        return self.scored & self.inside
-
-    @property
-    def is_open(self) -> Tensor:
-        """Those on which the goal was not met to begin with."""
-        return self.counted & (self.column("clean_met") <= SUCCESS_SHARE)
-
-    @property
-    def clean_accuracy(self) -> float:
-        return self._tally.clean.accuracy()
-
-    @property
-    def robust_accuracy(self) -> float:
-        return self._tally.attacked.accuracy()
-
-    def interval(self, name: str = "robust_accuracy") -> tuple[float, float]:
-        """The 95% confidence interval of that or of `clean_accuracy`."""
-        pixels = self.column("pixels")[self.counted] if "pixels" in self._columns else None
-        return accuracy_interval(self.column(name)[self.counted], pixels)
-
-    @property
-    def withheld(self) -> list[str]:
-        """Why the figures must not be taken as a claim of robustness; empty if they may."""
-        return [each.detail for each in self.checks if each.status == "failed"]
-
-    @property
-    def success_rate(self) -> float | None:
-        return float(self.success[self.is_open].float().mean()) if self.is_open.any() else None
-
-    @property
-    def metrics(self) -> Figures:
-        figures = self._tally.figures()
-        if self.success_rate is not None:
-            figures["success_rate"] = self.success_rate
-        for name in sorted(self._columns.keys() & {"false_alarm", "views_met"}):
-            figures[name] = float(self.column(name)[self.counted].float().mean())
-        if is_minimal(self.spec):
-            # Failures count as infinitely far, or giving up on hard images would look good.
-            sizes = self.distance.where(self.success, math.inf)[self.is_open]
-            if len(sizes) and sizes.median().isfinite():
-                figures["median_distance"] = float(sizes.median())
-        return figures
-
-    @property
-    def outside_context(self) -> Figures | None:
-        return self._outside.figures() if (self.scored & ~self.inside).any() else None
-
-    @property
-    def broken_by(self) -> dict[str, int]:
-        """How many images each attack, or lane of a race, broke."""
-        broken = (self.is_open & self.success).nonzero()[:, 0].tolist()
-        return dict(Counter(self.winners[each] or "chance" for each in broken).most_common())
-
-    @property
-    def curves(self) -> dict[str, Any]:
-        """The share of the goal that is withstood, against eps and against passes."""
-        columns = {name: column[self.counted] for name, column in self._columns.items()}
-        if self.perturbation:
-            return {}
-        curves = {"eps": against_eps(self.spec, columns, self.bounds)}
-        curves["passes"] = against_passes(self.spec, columns)
-        return {name: curve for name, curve in curves.items() if curve}
-
-    @property
-    def source(self) -> str | None:
-        """Of the first generated attack."""
-        return next((each.source for each in self.adversaries if each.source), None)
-
-    def _per_image(self) -> dict[str, list[Any]]:
-        columns = self._columns | {"scored": self.scored, "in_context": self.inside}
-        images = {
-            name: [None if value != value else value for value in column.tolist()]
-            for name, column in columns.items()
-        }
-        flags = self.scored, self.column("clean_met") <= SUCCESS_SHARE, ~self.success
-        statuses = "fitted on", "met when clean", "broken", "no start", "withstood"
-        firsts = (
-            torch.stack([*flags, self.column("has_start"), self.scored & False]).byte().argmin(0)
-        )
-        images |= {"status": [statuses[each] for each in firsts.tolist()], "winner": self.winners}
-        del images["has_start"]
-        return images | ({"name": list(self.data.names)} if self.data.names else {})
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "format": FORMAT,
-            "spec": self.spec.to_dict(),
-            "filled": filled_in(self.stated, self.spec),
-            "attacks": self.attacks,
-            "seed": self.seed,
-            **({"simulated": True} if PHYSICAL in self.spec else {}),
-            "images": int(self.counted.sum()),
-            **self.metrics,
-            "intervals": {
-                name: self.interval(name) for name in ("clean_accuracy", "robust_accuracy")
-            },
-            "withheld": self.withheld,
-            "checks": [asdict(each) for each in self.checks],
-            "outside_context": self.outside_context,
-            "broken_by": self.broken_by,
-            "curves": self.curves,
-            "attack_passes": int(self.passes.sum()),
-            "total_passes": self.total_passes,
-            "seconds": round(self.seconds, 3),
-            "notes": self.notes,
-            "setup": self.setup,
-            "class_names": self.class_names and list(self.class_names),
-            "per_image": self._per_image(),
-        }
+class Evaluation(Summary):
+    """The figures of a run, with the ways to store it."""
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the run folder, which must be new or empty."""
-        return save_run(self, Path(folder))
+        require_unused(folder := Path(folder))
+        copy = FolderStore(folder / PARTS)
+        for name in self.store.names():
+            copy.put(name, self.store.get(name))
+        write_files(self, folder)
+        return folder
 
     def save_png(self, folder: str | os.PathLike[str]) -> list[Saved]:
         """Write the images at 8 bits, inside the budget, and say what is true of each file."""
-        return save_png(self, Path(folder))
+        require_unused(folder := Path(folder))
+        return write_png(self, folder)
 
     def __repr__(self) -> str:
         clean_accuracy, robust_accuracy = self.clean_accuracy, self.robust_accuracy

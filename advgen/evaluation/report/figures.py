@@ -3,36 +3,30 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from advgen.evaluation.tasks.base import NUMBER, SHARE
+from advgen.evaluation.tasks.registry import tasks
 from advgen.ontology.spec import in_levels
 
-SHARE, NUMBER = "{:.1%}", "{:.4g}"
 FIGURES = {
     "clean_accuracy": ("clean accuracy", SHARE),
     "robust_accuracy": ("accuracy under attack", SHARE),
-    "clean_miou": ("clean mIoU", SHARE),
-    "robust_miou": ("mIoU under attack", SHARE),
+    "withstood": ("share of the goal withstood", SHARE),
     "success_rate": ("images where the attack met its goal", SHARE),
     "views_met": ("simulated views in which it did", SHARE),
     "false_alarm": ("clean images on which a detector fires", SHARE),
     "detected": ("attacked images on which one fires", SHARE),
     "median_distance": ("median distance", NUMBER),
-    "target_agreement": ("agreement with the target", SHARE),
-    "hidden": ("share of the removed classes hidden", SHARE),
-    "edited": ("share of the edit achieved", SHARE),
-    "kept": ("share of the rest kept", SHARE),
-    "area_ratio": ("area of the classes, after / before", NUMBER),
-    "moved_down": ("pixels moved down", NUMBER),
-    "moved_right": ("pixels moved right", NUMBER),
-    "boundary_ratio": ("length of boundaries, after / before", NUMBER),
-}
+} | {name: shown for task in tasks().values() for name, shown in task.figure_formats.items()}
 
 
 def figure_rows(*sides: Mapping[str, Any]) -> list[list[str]]:
     """Each figure's name, and its value on each side, with its interval if there is one."""
+    # For an untargeted goal, the share withstood is the accuracy under attack.
+    repeats = all(side.get("withstood") == side.get("robust_accuracy") for side in sides)
     return [
         [label, *(_shown(name, form, side) for side in sides)]
         for name, (label, form) in FIGURES.items()
-        if any(name in side for side in sides)
+        if any(name in side for side in sides) and not (name == "withstood" and repeats)
     ]
 
 

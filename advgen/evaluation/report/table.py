@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 FIRST = "index", "name", "status", "label", "clean", "attacked", "winner", "distance"
-LEFT_OUT = "checksum", "swept", "scored"
+LEFT_OUT = "checksum", "swept", "scored", "clean_withstood"
 FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r", "\n"
 
 

@@ -1,0 +1,224 @@
+"""The attacks of a run: which ones, on which model, and with which remedies."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advgen.evaluation.attacks.attack import Attack, expected_passes
+from advgen.evaluation.attacks.threat_model import WHITE_BOX, unpinned
+from advgen.evaluation.checks import Check, Status
+from advgen.evaluation.errors import InputError
+from advgen.evaluation.verify.adapter import ModelAdapter
+from advgen.evaluation.verify.probes import Gradients, Traits, gradient_health, has_graded_scores
+from advgen.ontology.findings import SpecError
+from advgen.ontology.spec import Spec
+from advgen.synthesizer.filling import fill
+from advgen.synthesizer.generating import as_module
+from advgen.synthesizer.library import Extensions
+from advgen.synthesizer.plan import NoPlan, Plan, best_plan, plans
+from advgen.synthesizer.rendering import render
+from advgen.templates.blocks.faster import choose_tuning
+from advgen.templates.blocks.outputs import read_scores
+
+TUNING_PAYS_FROM = 60  # passes
+AVERAGING_CANDIDATES = 12
+GOAL_DIMENSIONS = "specificity", "scope", "imperceptibility", "input-constraint"
+
+GRADIENTS: dict[Gradients, tuple[Status, str]] = {
+    "alive": ("passed", "Gradients reach the image, and are finite."),
+    "patchy": ("remedied", "Some gradients are NaN or infinite; the attack bounded them."),
+    "revivable": (
+        "remedied",
+        "The model rounds or detaches, which kills its gradients; the attack passed them"
+        " straight through those steps.",
+    ),
+    "dead": ("remedied", "The model has no usable gradients, so the attack did without them."),
+}
+
+
+@dataclass
+class AttackBuilder:
+    """Turns the names of attacks into runnable ones, with a check for each remedy."""
+
+    victim: ModelAdapter
+    traits: Traits
+    sample: Tensor
+    surrogates: Mapping[ModelAdapter, Traits] = field(default_factory=dict)
+    extensions: Extensions = ()
+    detectors: Sequence[Any] = ()
+    is_distributed: bool = False
+    checks: list[Check] = field(default_factory=list)
+    health: dict[ModelAdapter, Gradients] = field(default_factory=dict)
+
+    def build(self, stated: Spec, requested: Sequence[Any]) -> tuple[Spec, list[Attack]]:
+        """The attacks, and the one threat model that covers them all.
+
+        What the spec leaves open, the first preset fills in; but the knowledge is the greatest
+        that any of them uses.
+        """
+        attacks: list[Attack] = []
+        filled: list[Spec] = []
+        for each in requested:
+            if callable(each):
+                attacks.append(Attack(getattr(each, "__name__", "callable"), each, self.victim))
+                continue
+            named = stated.model_copy(update={"attack": each or stated.attack})
+            if filled:
+                goals = filled[0].options.items()
+                options = {k: v for k, v in goals if k.partition(".")[0] in GOAL_DIMENSIONS}
+                named = named.model_copy(update={"options": named.options | options})
+            plan = best_plan(named, self.extensions)
+            filled.append(plan.spec.model_copy(update={"attack": None}))
+            attacks.append(self._remedied(plan, bool(named.attack or named.blocks)))
+        filled.sort(key=lambda spec: (WHITE_BOX not in spec, "model-knowledge.label-only" in spec))
+        return filled[0] if filled else fill(stated, Spec()), attacks
+
+    def extra(self, spec: Spec) -> Attack:
+        """An attack for a sanity check. Its remedies are not reported."""
+        quiet = replace(self, checks=[], is_distributed=False)
+        return quiet._remedied(best_plan(spec, self.extensions), bool(spec.attack))
+
+    def without_gradients(self, spec: Spec) -> Attack:
+        """The strongest attack on the same goal that has no use for the victim's gradients."""
+        return self._ready(self._black_box(spec), self.victim)
+
+    def with_safety_margin(self, attack: Attack) -> Attack:
+        """The same attack with the parameter `clearance`, if it reads scores."""
+        if attack.plan and attack.provides("scores"):
+            with suppress(NoPlan):
+                plan = self._repinned(attack.plan, objective="safety-margin")
+                return replace(self._ready(plan, attack.model), name=attack.name)
+        return attack
+
+    def tuning_for(self, attack: Attack, images: int, is_graded: bool) -> str:
+        """A black-box attack must query the victim itself, so only gradients come from a copy."""
+        plan, model = attack.plan, attack.model
+        if not plan or not isinstance(model, ModelAdapter) or not self._may_tune(attack):
+            return "none"
+        if (passes := expected_passes(plan, images)) < TUNING_PAYS_FROM:
+            return "none"
+        # In reduced precision, close calls go to the model itself. That costs passes which no limit
+        # allows for, and a smallest change, or some part of a graded output, is always close.
+        sample = model.placed(self.sample)
+        may_round = all(map(plan.provides, ("individual", "bounded", "direct")))
+        may_round &= not (is_graded or plan.provides("limited")) and sample.dtype == torch.float32
+        try:
+            return choose_tuning(read_scores, model, sample, may_round, passes / 2)
+        except torch.OutOfMemoryError:
+            return "none"
+
+    def tuned(self, attack: Attack, tuning: str) -> Attack:
+        if tuning == "none" or not attack.plan or not self._may_tune(attack):
+            return attack
+        plan = self._repinned(attack.plan, reader={"accelerated": {"tuning": tuning}})
+        return self._ready(plan, attack.model, tuning)
+
+    def _may_tune(self, attack: Attack) -> bool:
+        assert attack.plan
+        blocks = {choice.block.name for choice in attack.plan.choices()}
+        return (
+            backpropagates(attack.plan)
+            and any(attack.model is each for each, now in self.health.items() if now == "alive")
+            and not self.traits.is_random
+            and not attack.provides("second-order")
+            and not blocks & {"accelerated", "overfired"}  # the latter hooks the model's layers
+        )
+
+    def _remedied(self, plan: Plan, is_named: bool) -> Attack:
+        model: torch.nn.Module = self.victim
+        searched, traits = self.victim, self.traits
+        if "model-basis.surrogate-model" in plan.spec:
+            self._require_surrogates()
+        if plan.provides("transfer"):
+            model, (searched, traits) = self._ensemble(), next(iter(self.surrogates.items()))
+        if not traits.has_scores and plan.provides("scores"):
+            raise InputError("the model gives labels only: state `model-knowledge: label-only`")
+        if backpropagates(plan):
+            plan = self._with_live_gradients(plan, searched)
+        if traits.is_random:
+            plan = self._with_averaging(plan, is_named)
+        if self.is_distributed and plan.provides("shared"):
+            with suppress(NoPlan):  # each process then fits the same perturbation by itself
+                plan = self._repinned(plan, scope="spread")
+        return self._ready(plan, model)
+
+    def _require_surrogates(self) -> None:
+        if not self.surrogates:
+            raise InputError("the model basis is a surrogate, but none was given")
+        for each in self.surrogates.values():
+            if each.task != self.traits.task or self.traits.classes not in (None, each.classes):
+                raise InputError("a surrogate must have the task and the classes of the victim")
+
+    def _ready(self, plan: Plan, model: torch.nn.Module, tuning: str = "none") -> Attack:
+        source = render(plan)
+        module = as_module(source)
+        lanes = getattr(module, "LANES", ())
+        attack = Attack(plan.name, module.attack, model, plan, source, {}, lanes, tuning)
+        if attack.takes("surrogate"):
+            attack.inputs["surrogate"] = self._ensemble()
+        if attack.takes("detectors"):
+            attack.inputs["detectors"] = self.detectors
+        return attack
+
+    def _ensemble(self) -> torch.nn.Module:
+        members = list(self.surrogates)
+        return members[0] if len(members) == 1 else torch.nn.ModuleList(members)
+
+    def _repinned(self, plan: Plan, **blocks: Any) -> Plan:
+        """The same attack with wrappers added, each around what the spec pins for its role."""
+        pinned = dict(plan.stated.blocks)
+        for role, pin in blocks.items():
+            below = pinned.get(role, [])
+            pinned[role] = [pin, *(below if isinstance(below, list) else [below])]
+        attack = plan.preset.name if plan.preset else None
+        spec = plan.spec if plan.stated.chosen("optimization") else unpinned(plan.spec)
+        pins = {"attack": attack, "blocks": pinned, "parameters": plan.spec.parameters}
+        return best_plan(spec.model_copy(update=pins), self.extensions)
+
+    def _with_live_gradients(self, plan: Plan, model: ModelAdapter) -> Plan:
+        if model not in self.health:
+            self.health[model] = gradient_health(model, self.sample)
+        health = self.health[model]
+        self.checks.append(Check("gradients", *GRADIENTS[health]))
+        if health == "revivable":
+            return self._repinned(plan, reader="straight-through")
+        if health == "dead" and plan.provides("transfer"):
+            raise InputError("the surrogate has no usable gradients")
+        return self._black_box(plan.spec) if health == "dead" else plan
+
+    def _black_box(self, spec: Spec) -> Plan:
+        access = (
+            "output-transparent" if has_graded_scores(self.victim, self.sample) else "label-only"
+        )
+        spec = unpinned(spec).without(WHITE_BOX).having(f"model-knowledge.{access}")
+        return best_plan(spec, self.extensions)
+
+    def _with_averaging(self, plan: Plan, is_named: bool) -> Plan:
+        """If the choice is ours, the best attack that can average takes the place of the first."""
+        others = () if is_named else plans(unpinned(plan.spec), self.extensions)
+        for each in chain([plan], islice(others, AVERAGING_CANDIDATES)):
+            with suppress(SpecError):
+                averaging = self._averaging(each, plan.stated.blocks)
+                detail = "The model is random, so the attack averaged over its draws."
+                self.checks.append(Check("steady outputs", "remedied", detail))
+                return averaging
+        detail = f"The model is random, and {plan.name} trusts single draws: try pgd, or nes."
+        self.checks.append(Check("steady outputs", "failed", detail))
+        return plan
+
+    def _averaging(self, plan: Plan, pins: dict[str, Any]) -> Plan:
+        plan = replace(plan, stated=plan.stated.model_copy(update={"blocks": pins}))
+        if backpropagates(plan):
+            return self._repinned(plan, estimator="averaged")
+        # Differences average by themselves, if their probes are wide enough to beat the noise.
+        wide = plan.spec.model_copy(update={"parameters": {"probe": 0.1} | plan.spec.parameters})
+        return self._repinned(replace(plan, spec=wide), keeper="keep-last")
+
+
+def backpropagates(plan: Plan) -> bool:
+    return any("gradients" in choice.block.requires for choice in plan.choices())

@@ -1,0 +1,1 @@
+"""A whole run: its shards, their storage, and the figures that are pooled from them."""

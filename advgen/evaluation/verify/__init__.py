@@ -1,0 +1,1 @@
+"""The model and the constraints, read and checked with code that no attack shares."""
