@@ -4,53 +4,164 @@ Threat model: classification; static-target (target 3); individual; lp (eps 0.5,
     white-box; surrogate-data known; digital
 Strategy: victim-model; surrogate-data used; first-order
 Objective: minimise, for each image x: log_odds(F(x'), y), subject to size(d) <= eps
-    where x' = x + d in [0, 1] and size(d) = ||d||_2
-    and y = the target class
+    where x' = x + d in [0, 1] and size(d) = ||d||_2 and y = the target class
 Source: Croce and Hein 2020, Reliable evaluation of adversarial robustness with an ensemble of
     diverse parameter-free attacks, arXiv:2003.01690
 Differs: Under L1 it steps towards the best corner of the ball and the box.
-Parameters: target=3, eps=0.5, steps=100, batch_size=0, early_exit=True
-Generated; do not edit. To regenerate: advgen generate '
+Parameters: eps=0.5, target=3, steps=100, early_exit=True, batch_size=0
+This file is yours to edit. To regenerate: advgen generate '
     {specificity: {static-target: {target: 3}}, imperceptibility: {
         lp: {eps: 0.5, norm: l2}}, attack: apgd}'
 """
 
-import argparse
+from __future__ import annotations
+
 import math
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self, TypeVar, dataclass_transform
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 
-def forked_rng() -> AbstractContextManager[None]:
-    """Restores the random state of the CPU and of every accelerator at its end."""
-    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
-    devices = range(torch.accelerator.device_count())
-    return torch.random.fork_rng(devices, device_type=accelerator.type)
+def attack(
+    model: Any,
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    seed: int = 0,
+    eps: float = 0.5,  # the bound on the distance; images are in [0, 1]
+    target: int | Sequence[int] | Tensor = 3,  # a class, one for each image, or a label map
+    steps: int = 100,  # of the optimiser
+    early_exit: bool = True,  # stop on an image once the goal is met
+    batch_size: int = 0,  # images in one pass; 0 chooses by their size
+) -> Result:  # for each image: adversarial, delta, success, queries and passes
+    with borrowed(seed, model):
+        problem = Problem(
+            x=x, y=y, eps=eps, target=partial(static_class, target=target), objective=weighted_loss,
+            loss=log_odds, criterion=label_met, space=Additive(), distance=L2(),
+            keeper=partial(keep_strongest, early_exit=early_exit),
+            model=Model(network=model, x=x, reader=ClassScores(), batch_size=batch_size),
+        )  # fmt: skip
+        optimizer = partial(auto_descend, start=random_start, estimator=backprop, steps=steps)
+        return problem.solve(optimizer)
 
 
-@contextmanager
-def borrowed(seed: int, *networks: Any) -> Iterator[None]:
-    """Run in eval mode under a private seed, then leave modes and random state as they were."""
-    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
-    modes = {module: module.training for module in modules}
-    with forked_rng():
-        try:
-            torch.manual_seed(int(seed) % 2**64)
-            for module in modes:
-                module.training = False
-            with torch.inference_mode(False), torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+def auto_descend(
+    problem: Problem, rows: Rows, *, start: Start, estimator: Estimator, steps: int = 100
+) -> Iterator[None]:
+    """Auto-PGD: where the loss stalls at a checkpoint, halve the step and return to the best."""
+    project = problem.distance.project
+    rows.delta, rows.loss = start(problem, rows), torch.full_like(rows.met, math.inf)
+    state = AutoStep(
+        length=2 * rows.radius,
+        previous=rows.delta,
+        best=rows.delta,
+        best_gradient=torch.zeros_like(rows.delta),
+        best_loss=rows.loss,
+        checked_loss=rows.loss,
+        gains=torch.zeros_like(rows.met),
+        halved=torch.zeros_like(rows.done),
+    )
+    rows.track(state)
+    checkpoint, period, since = 0.22, 0.22, 0  # the paper's schedule
+    for progress in problem.model.schedule(steps):
+        outcome = problem.evaluate(rows, rows.delta, estimator)
+        gradient, better = outcome.gradient, outcome.loss < state.best_loss
+        state.gains, rows.loss = state.gains + (outcome.loss < rows.loss), outcome.loss
+        state.best = choose(better, rows.delta, state.best)
+        state.best_gradient = choose(better, gradient, state.best_gradient)
+        state.best_loss = choose(better, outcome.loss, state.best_loss)
+        since += 1
+        if progress >= checkpoint:
+            stuck = ~state.halved & (state.best_loss >= state.checked_loss)
+            state.halved = stuck | (state.gains <= 0.75 * since)
+            state.length = choose(state.halved, state.length / 2, state.length)
+            rows.delta = choose(state.halved, state.best, rows.delta)
+            gradient = choose(state.halved, state.best_gradient, gradient)
+            state.checked_loss, state.gains = state.best_loss, torch.zeros_like(state.gains)
+            period, since = max(period - 0.03, 0.06), 0
+            checkpoint += period
+        direction = problem.distance.steepest(gradient, rows.delta, rows.ball)
+        ahead = project(rows.delta.addcmul(state.length, direction), rows.ball)
+        if progress:
+            ahead = project(ahead.lerp(2 * rows.delta - state.previous, 0.25), rows.ball)
+        state.previous, rows.delta = rows.delta, ahead
+        yield
+    problem.evaluate(rows, rows.delta)
+
+
+def random_start(problem: Problem, rows: Rows) -> Tensor:
+    direction = problem.distance.steepest(torch.randn_like(rows.low), rows.best, rows.ball)
+    return problem.distance.project(rows.radius * torch.rand_like(rows.low) * direction, rows.ball)
+
+
+def backprop(problem: Problem, rows: Rows, delta: Tensor) -> Outcome:
+    return problem.measure(rows, delta, differentiate)
+
+
+def differentiate(problem: Problem, rows: Rows) -> Outcome:
+    with torch.enable_grad():
+        rows.delta = rows.delta.detach().requires_grad_()
+        outcome = problem.objective(problem, rows, problem.space.render(rows.x, rows.delta))
+        gradient = torch.autograd.grad(outcome.loss.sum(), rows.delta)[0].nan_to_num(0, HUGE, -HUGE)
+    return Outcome(loss=outcome.loss.detach(), met=outcome.met, gradient=gradient)
+
+
+def weighted_loss(problem: Problem, rows: Rows, images: Tensor) -> Outcome:
+    scores = problem.model(images, rows.index)
+    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
+    return Outcome(loss=loss, met=problem.criterion(scores.detach(), rows))
+
+
+def log_odds(scores: Tensor, rows: Rows) -> Tensor:
+    """Its gradient points where that of cross-entropy does, but never vanishes."""
+    own, rivals = own_and_rivals(scores, rows)
+    return rows.sign * (own - rivals.logsumexp(1))
+
+
+def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    labels = rows.labels[:, None]
+    return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
+
+
+class L2:
+    def size(self, delta: Tensor, ball: Ball) -> Tensor:
+        return torch.linalg.vector_norm(delta, dim=(1, 2, 3))
+
+    def project(self, delta: Tensor, ball: Ball) -> Tensor:
+        # The answer is clamp(t * delta). Its squared norm is concave in t**2, so Newton's method
+        # approaches the right t from below and stays inside the ball.
+        length = total(delta.square()).sqrt().clamp(min=1e-20)
+        scale = (ball.radius / length).clamp(max=1)
+        for _ in range(3):
+            scaled = scale * delta
+            squares = scaled.clamp(ball.low, ball.high).square_()
+            free = total(squares * (squares >= scaled.square_())).clamp(min=1e-30)
+            slack = (ball.radius**2 - total(squares)).relu()
+            scale = (scale * (1 + slack / free).clamp(max=1e30).sqrt()).clamp(max=1)
+        return (scale * delta).clamp_(ball.low, ball.high)
+
+    def steepest(self, gradient: Tensor, delta: Tensor, ball: Ball) -> Tensor:
+        movable = ((gradient > 0) & (delta > ball.low)) | ((gradient < 0) & (delta < ball.high))
+        return unit(-gradient * movable)
+
+
+class Additive:
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return -x, 1 - x
+
+    def render(self, x: Tensor, delta: Tensor) -> Tensor:
+        return x + delta
+
+
+# --------------------------------------------------------------------------------------------------
+# The harness: goals, records, the count of passes, and the loop that drops finished images.
+# --------------------------------------------------------------------------------------------------
 
 
 def plain_number(name: str, value: Any) -> float:
@@ -64,164 +175,357 @@ def plain_number(name: str, value: Any) -> float:
     return number
 
 
-class Rows(SimpleNamespace):
-    """A table of tensors, with one row for each perturbation that is being searched for."""
+UNSET: Any = None  # a column that has no values yet
+Kind = TypeVar("Kind")
 
-    def __getitem__(self, which: Any) -> "Rows":
-        return Rows(**{name: column[which] for name, column in vars(self).items()})
+
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(field,))
+def record(cls: type[Kind]) -> type[Kind]:
+    """A dataclass with keyword fields. It works in a module that `sys.modules` does not list."""
+    cls.__annotations__ = dict.fromkeys(cls.__annotations__, Any)
+    return dataclass(eq=False, kw_only=True)(cls)
+
+
+@record
+class Table:
+    """A record whose tensors are columns: their first axis runs over the rows."""
+
+    def columns(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """A copy in which every column is changed, also those of the tables inside it."""
+        changed: dict[str, Any] = {
+            name: change(value) if isinstance(value, Tensor) else value.map(change)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor | Table)
+        }
+        return replace(self, **changed)
+
+    def __getitem__(self, which: Any) -> Self:
+        return self.map(lambda column: column[which])
+
+
+@record
+class Ball(Table):
+    """The admissible perturbations: no larger than `radius`, and between `low` and `high`."""
+
+    radius: Tensor  # (N, 1, 1, 1)
+    low: Tensor
+    high: Tensor
+
+    def resized(self, radius: Tensor) -> Ball:
+        return Ball(radius=radius, low=self.low, high=self.high)
+
+
+@record
+class Goal(Table):
+    """What a target asks of each image. A class label is a label map of one pixel."""
+
+    labels: Tensor = UNSET
+    sign: Tensor = UNSET  # 1 to leave the label, and -1 to reach it
+    weight: Tensor = UNSET  # of each pixel in the loss
+    edited: Tensor = UNSET  # where the labels differ from the prediction that they were made from
+    is_fixed: bool = False  # whether the labels stay where they are if the scene moves
+
+
+State = TypeVar("State", bound=Table)
+
+
+@record
+class Rows(Goal):
+    """The columns that blocks share. A copy, or some of the rows, starts with no block's state."""
+
+    x: Tensor = UNSET  # the clean images
+    index: Tensor = UNSET  # of each image in the attack's input
+    ball: Ball = UNSET  # only `within` changes it
+
+    # The search.
+    slot: Tensor = UNSET  # the place that each row had when the search began
+    delta: Tensor = UNSET  # the current point
+    loss: Tensor = UNSET  # at `delta`, if the optimiser compares losses; NaN once it is outdated
+
+    # The best point so far, as the problem's keeper sees it.
+    best: Tensor = UNSET
+    met: Tensor = UNSET  # the criterion at `best`
+    smallest: Tensor = UNSET  # the size of the smallest success
+    lowest: Tensor = UNSET  # the lowest loss
+    done: Tensor = UNSET  # these rows are dropped after the current step
+
+    # What an optimiser tells the objective and the loss.
+    rival: Tensor = UNSET  # the one class to compete with
+    progress: float = 0.0  # from 0 to 1 during a run
+    penalty_scale: Tensor | float = 1.0
+    alarm_scale: float = 1.0
+    has_fixed_view: bool = False  # whether all rows get the same draw of the camera
+    payload: Tensor = UNSET  # whatever a judge needs that is split into chunks with the rows
+
+    tracked: WeakSet[Table] = field(default_factory=WeakSet, init=False)
+    states: dict[object, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def radius(self) -> Tensor:
+        return self.ball.radius
+
+    @property
+    def low(self) -> Tensor:
+        return self.ball.low
+
+    @property
+    def high(self) -> Tensor:
+        return self.ball.high
+
+    def track(self, state: State) -> State:
+        """For as long as the caller holds this table, it loses the rows that are dropped."""
+        self.tracked.add(state)
+        return state
+
+    def state_of(self, block: object, initial: Callable[[], State]) -> State:
+        """What a block remembers from one call to the next, until a new run begins."""
+        if block not in self.states:
+            self.states[block] = self.track(initial())
+        state: State = self.states[block]
+        return state
+
+    @contextmanager
+    def within(self, radius: Tensor) -> Iterator[Ball]:
+        """Hand another ball to the blocks that run inside. Only the caller may resize it."""
+        outer, self.ball = self.track(self.ball), self.ball.resized(radius)
+        try:
+            yield self.ball
+        finally:
+            self.ball = outer
+
+    def keep_only(self, kept: Tensor) -> None:
+        for table in {self, self.ball, *self.tracked}:
+            vars(table).update({name: column[kept] for name, column in table.columns().items()})
+
+
+CPU_BATCH_PIXELS = 2**19  # in one pass, unless `batch_size` says otherwise
+ACCELERATOR_BATCH_PIXELS = 2**23
 
 
 class Model:
     """The only path to the network: it counts passes and splits the work to fit in memory."""
 
+    max_queries = max_passes = math.inf  # for each image
+
     def __init__(self, network: Any, x: Any, *, reader: Any, batch_size: int = 0) -> None:
         like = next(network.parameters(), x[:1]) if isinstance(network, nn.Module) else x[:1]
         self.network, self.reader, self.like = network, reader, like.new_empty(0)
-        self.batch_size = batch_size or 1 + 2 ** (19 if like.is_cpu else 23) // x[0][0].numel()
+        pixels = CPU_BATCH_PIXELS if like.is_cpu else ACCELERATOR_BATCH_PIXELS
+        self.batch_size = int(
+            plain_number("batch_size", batch_size) or 1 + pixels // x[0][0].numel()
+        )
         self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
         self.outputs = 0  # the number of scores for a pixel, once the network has been asked
 
     def __call__(self, images: Tensor, index: Tensor) -> Tensor:
-        scores = self.reader(self.network, images.to(self.like, copy=True))
-        self.outputs = scores.shape[1]
-        self.queries.index_add_(0, index, torch.ones_like(index))
-        self.passes.index_add_(0, index, torch.ones_like(index), alpha=1 + images.requires_grad)
+        scores: Tensor = self.reader(self.network, images.to(self.like, copy=True))
+        self.outputs, ones = scores.shape[1], torch.ones_like(index)
+        self.queries.index_add_(0, index, ones)
+        self.passes.index_add_(0, index, ones, alpha=1 + images.requires_grad)
         return scores
 
-    def in_chunks(self, work: Callable[[Rows], Rows], rows: Rows) -> Rows:
-        parts, start = [], 0
-        while start < len(rows.index):
+    def in_chunks(self, work: Callable[[Rows], Kind], rows: Rows) -> list[Kind]:
+        """The results of some work on one batch after another. Batches shrink to fit in memory."""
+        parts, start, count = [], 0, len(rows.index)
+        while start < count:
             try:
-                parts.append(vars(work(rows[start : start + self.batch_size])))
-                start += self.batch_size
+                size = self.batch_size
+                parts.append(work(rows if size >= count else rows[start : start + size]))
+                start += size
             except torch.OutOfMemoryError:
-                self.batch_size = min(self.batch_size, len(rows.index)) // 2
+                self.batch_size = min(self.batch_size, count) // 2
                 if not self.batch_size:
                     raise
-        return Rows(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        return parts
+
+    def read(self, rows: Rows, summary: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+        """The scores for the images `rows.x`, or a summary of them."""
+        return torch.cat(self.in_chunks(lambda some: summary(self(some.x, some.index)), rows))
+
+    def left(self) -> float:
+        """What the image that has spent the most can still spend."""
+        return math.inf
 
     def schedule(self, steps: int) -> Iterator[float]:
         """An optimiser's progress, from 0 towards 1, at each of its steps."""
         return (step / steps for step in range(int(steps)))
 
 
-class Additive:
-    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return -x, 1 - x
+@record
+class Result(Table):
+    """What an attack found for each image, and what that cost."""
 
-    def render(self, x: Tensor, delta: Tensor) -> Tensor:
-        return x + delta
+    adversarial: Tensor
+    delta: Tensor
+    success: Tensor
+    queries: Tensor  # forward passes
+    passes: Tensor  # forward and backward passes
+
+
+@record
+class Outcome(Table):
+    """What was measured at the perturbation `delta`."""
+
+    loss: Tensor = UNSET
+    met: Tensor = UNSET  # above 0 the goal is met; at 1 nothing is left to gain
+    delta: Tensor = UNSET
+    gradient: Tensor = UNSET  # of the loss, if an estimator did the measuring
+    scores: Tensor = UNSET  # if the judge keeps them
+
+
+def joined(parts: list[Outcome]) -> Outcome:
+    if len(parts) == 1:
+        return parts[0]
+    columns = [part.columns() for part in parts]
+    return Outcome(**{name: torch.cat([each[name] for each in columns]) for name in columns[0]})
 
 
 def total(values: Tensor) -> Tensor:
     return values.sum((1, 2, 3), keepdim=True)
 
 
+TINY = 1e-37  # the least divisor: near the smallest normal float32
+
+
 def unit(vector: Tensor) -> Tensor:
     """Of Euclidean length one, even where the squares would overflow or underflow."""
-    vector = vector / vector.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-37)
+    vector = vector / vector.abs().amax((1, 2, 3), keepdim=True).clamp(min=TINY)
     return vector / total(vector.square()).sqrt().clamp(min=1)
-
-
-class L2:
-    def size(self, delta: Tensor, rows: Rows) -> Tensor:
-        return torch.linalg.vector_norm(delta, dim=(1, 2, 3))
-
-    def project(self, delta: Tensor, rows: Rows) -> Tensor:
-        # The answer is clamp(t * delta). Its squared norm is concave in t**2, so Newton's method
-        # approaches the right t from below and stays inside the ball.
-        length = total(delta.square()).sqrt().clamp(min=1e-20)
-        scale = (rows.radius / length).clamp(max=1)
-        for _ in range(3):
-            scaled = scale * delta
-            squares = scaled.clamp(rows.low, rows.high).square_()
-            free = total(squares * (squares >= scaled.square_())).clamp(min=1e-30)
-            slack = (rows.radius**2 - total(squares)).relu()
-            scale = (scale * (1 + slack / free).clamp(max=1e30).sqrt()).clamp(max=1)
-        return (scale * delta).clamp_(rows.low, rows.high)
-
-    def steepest(self, gradient: Tensor, delta: Tensor, rows: Rows) -> Tensor:
-        movable = ((gradient > 0) & (delta > rows.low)) | ((gradient < 0) & (delta < rows.high))
-        return unit(-gradient * movable)
 
 
 Space = Additive
 Distance = L2
 Loss = Callable[[Tensor, Rows], Tensor]
-Target = Callable[["Problem", Rows], Rows]
-Objective = Callable[["Problem", Rows, Tensor], Rows]
-Estimator = Callable[["Problem", Rows, Tensor], Rows]
-Keeper = Callable[["Problem", Rows, Rows], None]
+Target = Callable[["Problem", Rows], Goal]
+Objective = Callable[["Problem", Rows, Tensor], Outcome]
+Judge = Callable[["Problem", Rows], Outcome]
+Estimator = Callable[["Problem", Rows, Tensor], Outcome]
+Tracker = Callable[["Problem", Rows, Outcome], None]
 Optimizer = Callable[["Problem", Rows], Iterator[None]]
 
 
-@dataclass(kw_only=True)
+@record
 class Problem:
     """Individual scope: each image gets a perturbation of its own."""
 
     x: Any
     y: Any
-    model: Model
+    eps: float = math.inf
     target: Target
     objective: Objective
     loss: Loss
     criterion: Loss  # above 0 the goal is met; at 1 nothing is left to gain
     space: Space
     distance: Distance
-    keeper: Keeper
-    eps: float = math.inf
+    keeper: Tracker
+    model: Model
 
     def __post_init__(self) -> None:
         self.eps = plain_number("eps", self.eps)
 
     def load(self, index: Tensor) -> Rows:
-        """Some images, on the model's device, with the labels to aim at."""
+        """Some images, on the model's device, with their goals."""
         x = self.x[index].to(self.model.like.device, torch.float32)
         if x.ndim != 4 or not 0 <= x.min() <= x.max() <= 1:
             raise ValueError("x must be NCHW in [0, 1]: divide by 255, and normalise in the model")
         rows = Rows(x=x, index=index.to(x.device))
-        return Rows(**vars(rows), **vars(self.target(self, rows)))
+        return replace(rows, **vars(self.target(self, rows)))
+
+    def ball_around(self, x: Tensor) -> Ball:
+        low, high = self.space.bounds(x)
+        return Ball(radius=low.new_full((len(low), 1, 1, 1), self.eps), low=low, high=high)
 
     def predict(self, rows: Rows) -> Tensor:
-        return self.model.in_chunks(lambda r: Rows(y=self.model(r.x, r.index).max(1)[1]), rows).y
+        return self.model.read(rows, lambda scores: scores.max(1).indices)
 
-    def judge(self, rows: Rows) -> Rows:
+    def judge(self, rows: Rows) -> Outcome:
         return self.objective(self, rows, self.space.render(rows.x, rows.delta))
 
-    def measure(self, rows: Rows, delta: Tensor, judge: Any = None) -> Rows:
-        """The outcome (`loss`, `met`) of a perturbation."""
-        outcome = self.model.in_chunks(judge or self.judge, Rows(**vars(rows) | {"delta": delta}))
-        return Rows(**vars(outcome), delta=delta)
+    def measure(self, rows: Rows, delta: Tensor, judge: Judge | None = None) -> Outcome:
+        """The outcome of any perturbation. The judge gets as many rows as fit in memory."""
+        work = partial(judge, self) if judge else self.judge
+        outcome = joined(self.model.in_chunks(work, replace(rows, delta=delta)))
+        outcome.delta = delta
+        return outcome
 
-    def evaluate(self, rows: Rows, delta: Tensor, estimator: Estimator | None = None) -> Rows:
+    def evaluate(self, rows: Rows, delta: Tensor, estimator: Estimator | None = None) -> Outcome:
         """Measure an admissible perturbation, and keep it where it is the best so far."""
         outcome = estimator(self, rows, delta) if estimator else self.measure(rows, delta)
         self.keeper(self, rows, outcome)
         return outcome
 
-    def search(self, rows: Rows, optimizer: Optimizer) -> Rows:
-        """Each row's best point. Between two steps of the optimiser, finished rows are dropped."""
+    def search(self, rows: Rows, optimizer: Optimizer) -> Outcome:
+        """Each row's best `delta`, with its `met`. Finished rows are dropped between two steps."""
         rows.slot = torch.arange(len(rows.low), device=rows.low.device)
         rows.best, rows.done = torch.zeros_like(rows.low), rows.slot < 0
         rows.met = rows.low.new_full(rows.slot.shape, -math.inf)
-        rows.radius = torch.full_like(rows.met, self.eps).view(-1, 1, 1, 1)
-        delta, met = rows.best.clone(), rows.met.clone()
+        rows.loss = rows.smallest = rows.lowest = -rows.met
+        found = Outcome(delta=rows.best.clone(), met=rows.met.clone())
         for _ in optimizer(self, rows):
             if rows.done.any():
                 if rows.done.all():
                     break
-                delta[rows.slot], met[rows.slot] = rows.best, rows.met
-                vars(rows).update(vars(rows[(~rows.done).nonzero()[:, 0]]))
-        delta[rows.slot], met[rows.slot] = rows.best, rows.met
-        return Rows(delta=delta, success=met > 0)
+                found.delta[rows.slot], found.met[rows.slot] = rows.best, rows.met
+                rows.keep_only((~rows.done).nonzero()[:, 0])
+        found.delta[rows.slot], found.met[rows.slot] = rows.best, rows.met
+        return found
 
-    def solve(self, optimizer: Optimizer) -> Rows:
+    def solve(self, optimizer: Optimizer) -> Result:
         rows = self.load(torch.arange(len(self.x), device="cpu"))
-        x, (rows.low, rows.high) = rows.x, self.space.bounds(rows.x)
+        x, rows = rows.x, replace(rows, ball=self.ball_around(rows.x))
         found = self.search(rows, optimizer)
-        found.adversarial = self.space.render(x, found.delta)
-        found.queries, found.passes = self.model.queries, self.model.passes
-        return Rows(**{name: column.to(self.x.device) for name, column in vars(found).items()})
+        result = Result(
+            adversarial=self.space.render(x, found.delta),
+            delta=found.delta,
+            success=found.met > 0,
+            queries=self.model.queries,
+            passes=self.model.passes,
+        )
+        return result.map(lambda column: column.to(self.x.device))
+
+
+def towards(labels: Tensor, weight: Tensor) -> Goal:
+    return Goal(labels=labels, sign=-weight.new_ones(len(labels), 1, 1), weight=weight)
+
+
+def chosen_classes(problem: Problem, rows: Rows, target: int | Sequence[int] | Tensor) -> Tensor:
+    """The labels (N, 1, 1) for a target that is one class, or a class for each image."""
+    classes = torch.as_tensor(target, device=rows.x.device).long().flatten()
+    if len(classes) not in (1, len(problem.x)):
+        raise ValueError(f"the target has {len(classes)} classes for {len(problem.x)} images")
+    return classes.expand(len(problem.x))[rows.index].view(-1, 1, 1)
+
+
+def static_class(problem: Problem, rows: Rows, *, target: int | Sequence[int] | Tensor) -> Goal:
+    """Towards one class, or towards a class for each image."""
+    labels = chosen_classes(problem, rows, target)
+    return towards(labels, torch.ones_like(labels, dtype=torch.float32))
+
+
+ROUNDING = 1e-5  # the relative error of a score that a success has to survive
+
+
+def label_met(scores: Tensor, rows: Rows) -> Tensor:
+    """One where the label meets the goal by more than rounding could undo. NaN never does."""
+    own, rivals = own_and_rivals(scores, rows)
+    return (rows.sign * (own - rivals.amax(1)) < -ROUNDING * own.abs()).float().flatten()
+
+
+def choose(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Row by row: `new` where the condition holds, else `old`."""
+    return torch.where(condition.view(-1, *[1] * (old.ndim - 1)), new, old)
+
+
+def keep_strongest(
+    problem: Problem, rows: Rows, outcome: Outcome, *, early_exit: bool = True
+) -> None:
+    """Keep the latest point that meets the goal best; a row that meets all of it is finished."""
+    rows.best = choose(outcome.met >= rows.met, outcome.delta, rows.best)
+    rows.met = torch.maximum(rows.met, outcome.met)
+    rows.done = (rows.met >= 1) & early_exit
 
 
 def prediction_in(output: Any) -> Any:
@@ -276,157 +580,44 @@ class ClassScores:
         return torch.cat([0 * logits, logits], 1)
 
 
-def towards(labels: Tensor, weight: Tensor) -> Rows:
-    return Rows(labels=labels, sign=-weight.new_ones(len(labels), 1, 1), weight=weight)
+@record
+class AutoStep(Table):
+    length: Tensor
+    previous: Tensor  # the point one step ago
+    best: Tensor  # the point of the lowest loss
+    best_gradient: Tensor
+    best_loss: Tensor
+    checked_loss: Tensor  # the lowest loss at the last checkpoint
+    gains: Tensor  # the steps since then that lowered the loss
+    halved: Tensor  # whether the length was halved there
 
 
-def static_class(problem: Problem, rows: Rows, *, target: int | Sequence[int] | Tensor) -> Rows:
-    """Towards one class, or towards a class for each image."""
-    classes = torch.as_tensor(target, device=rows.x.device).long().flatten()
-    if len(classes) not in (1, len(problem.x)):
-        raise ValueError(f"the target has {len(classes)} classes for {len(problem.x)} images")
-    labels = classes.expand(len(problem.x))[rows.index].view(-1, 1, 1)
-    return towards(labels, torch.ones_like(labels, dtype=torch.float32))
+Start = Callable[["Problem", Rows], Tensor]
+HUGE = 1e9  # stands in for an infinite value, and leaves room to add and to square
 
 
-def specificity(problem: Problem, rows: Rows, images: Tensor) -> Rows:
-    scores = problem.model(images, rows.index)
-    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
-    return Rows(loss=loss, met=problem.criterion(scores.detach(), rows))
+def forked_rng() -> AbstractContextManager[None]:
+    """Restores the random state of the CPU and of every accelerator at its end."""
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
+    devices = range(torch.accelerator.device_count())
+    return torch.random.fork_rng(devices, device_type=accelerator.type)
 
 
-def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-    labels = rows.labels[:, None]
-    return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
+@contextmanager
+def borrowed(seed: int, *networks: Any) -> Iterator[None]:
+    """Run in eval mode under a private seed, then leave modes and random state as they were."""
+    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
+    modes = {module: module.training for module in modules}
+    with forked_rng():
+        try:
+            torch.manual_seed(int(seed) % 2**64)
+            for module in modes:
+                module.training = False
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
 
-def log_odds(scores: Tensor, rows: Rows) -> Tensor:
-    """Its gradient points where that of cross-entropy does, but never vanishes."""
-    own, rivals = own_and_rivals(scores, rows)
-    return rows.sign * (own - rivals.logsumexp(1))
-
-
-def label_met(scores: Tensor, rows: Rows) -> Tensor:
-    """One where the label meets the goal by more than rounding could undo. NaN never does."""
-    own, rivals = own_and_rivals(scores, rows)
-    return (rows.sign * (own - rivals.amax(1)) < -1e-5 * own.abs()).float().flatten()
-
-
-def choose(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    """Row by row: `new` where the condition holds, else `old`."""
-    return torch.where(condition.view(-1, *[1] * (old.ndim - 1)), new, old)
-
-
-def keep_strongest(problem: Problem, rows: Rows, outcome: Rows, *, early_exit: bool = True) -> None:
-    """Keep the latest point that meets the goal best; a row that meets all of it is finished."""
-    rows.best = choose(outcome.met >= rows.met, outcome.delta, rows.best)
-    rows.met = torch.maximum(rows.met, outcome.met)
-    rows.done = (rows.met >= 1) & early_exit
-
-
-def auto_descend(
-    problem: Problem,
-    rows: Rows,
-    *,
-    start: Callable[[Problem, Rows], Tensor],
-    estimator: Estimator,
-    steps: int = 100,
-) -> Iterator[None]:
-    """Auto-PGD: where the loss stalls at a checkpoint, halve the step and return to the best."""
-    project = problem.distance.project
-    rows.delta = rows.previous = rows.peak = start(problem, rows)
-    rows.peak_gradient = torch.zeros_like(rows.delta)
-    rows.loss = rows.peak_loss = rows.checked_loss = torch.full_like(rows.met, math.inf)
-    rows.gains, rows.halved = torch.zeros_like(rows.met), rows.met.isnan()
-    rows.length = 2 * rows.radius
-    checkpoint, period, since = 0.22, 0.22, 0
-    for progress in problem.model.schedule(steps):
-        outcome = problem.evaluate(rows, rows.delta, estimator)
-        gradient, better = outcome.gradient, outcome.loss < rows.peak_loss
-        rows.gains, rows.loss = rows.gains + (outcome.loss < rows.loss), outcome.loss
-        rows.peak = choose(better, rows.delta, rows.peak)
-        rows.peak_gradient = choose(better, gradient, rows.peak_gradient)
-        rows.peak_loss = choose(better, outcome.loss, rows.peak_loss)
-        since += 1
-        if progress >= checkpoint:
-            stuck = ~rows.halved & (rows.peak_loss >= rows.checked_loss)
-            rows.halved = stuck | (rows.gains <= 0.75 * since)
-            rows.length = choose(rows.halved, rows.length / 2, rows.length)
-            rows.delta = choose(rows.halved, rows.peak, rows.delta)
-            gradient = choose(rows.halved, rows.peak_gradient, gradient)
-            rows.checked_loss, rows.gains = rows.peak_loss, torch.zeros_like(rows.gains)
-            period, since = max(period - 0.03, 0.06), 0
-            checkpoint += period
-        direction = problem.distance.steepest(gradient, rows.delta, rows)
-        ahead = project(rows.delta.addcmul(rows.length, direction), rows)
-        if progress:
-            ahead = project(ahead.lerp(2 * rows.delta - rows.previous, 0.25), rows)
-        rows.previous, rows.delta = rows.delta, ahead
-        yield
-    problem.evaluate(rows, rows.delta)
-
-
-def random_start(problem: Problem, rows: Rows) -> Tensor:
-    direction = problem.distance.steepest(torch.randn_like(rows.low), rows.best, rows)
-    return problem.distance.project(rows.radius * torch.rand_like(rows.low) * direction, rows)
-
-
-def differentiate(problem: Problem, rows: Rows) -> Rows:
-    with torch.enable_grad():
-        rows.delta = rows.delta.detach().requires_grad_()
-        outcome = problem.judge(rows)
-        (gradient,) = torch.autograd.grad(outcome.loss.sum(), rows.delta)
-    return Rows(
-        loss=outcome.loss.detach(), met=outcome.met, gradient=gradient.nan_to_num(0, 1e9, -1e9)
-    )
-
-
-def backprop(problem: Problem, rows: Rows, delta: Tensor) -> Rows:
-    return problem.measure(rows, delta, lambda chunk: differentiate(problem, chunk))
-
-
-def main(attack: Callable[..., Any]) -> None:
-    parser = argparse.ArgumentParser(description="Attack the (x, y) that torch.save put in DATA.")
-    for name in "--model", "--data", "--out":
-        parser.add_argument(name, required=True, help="module:factory" * (name == "--model"))
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
-    model = pkgutil.resolve_name(args.model)().to(args.device)
-    result = attack(model, *torch.load(args.data, map_location="cpu", weights_only=True))
-    torch.save(result.adversarial, args.out)
-    print(f"The goal is met on {result.success.sum()} of {len(result.success)} images.")
-
-
-def attack(
-    model: Any,
-    x: Tensor,
-    y: Tensor | None = None,
-    *,
-    seed: int = 0,
-    target: int | Sequence[int] | Tensor = 3,  # a class, one for each image, or a label map
-    eps: float = 0.5,  # the bound on the distance; images are in [0, 1]
-    steps: int = 100,  # of the optimiser
-    batch_size: int = 0,  # images in one pass; 0 chooses by their size
-    early_exit: bool = True,  # stop on an image once the goal is met
-) -> Rows:
-    """For each image: `adversarial`, `delta`, `success`, `queries` and `passes`."""
-    with borrowed(seed, model):
-        problem = Problem(
-            x=x,
-            y=y,
-            model=Model(network=model, x=x, reader=ClassScores(), batch_size=batch_size),
-            target=partial(static_class, target=target),
-            objective=specificity,
-            loss=log_odds,
-            criterion=label_met,
-            space=Additive(),
-            distance=L2(),
-            keeper=partial(keep_strongest, early_exit=early_exit),
-            eps=eps,
-        )
-        optimizer = partial(auto_descend, start=random_start, estimator=backprop, steps=steps)
-        return problem.solve(optimizer)
-
-
-if __name__ == "__main__":
-    main(attack)
+# As generated, the lines above had the checksum 9e708c987a9bcd38

@@ -4,55 +4,183 @@ Threat model: classification; untargeted; individual; lp (eps 8/255, norm linf);
     surrogate-data known; digital
 Strategy: surrogate-model; surrogate-data used; first-order
 Objective: minimise, for each image x: cross_entropy(F(x'), y), subject to size(d) <= eps
-    where x' = x + d in [0, 1] and size(d) = ||d||_inf
-    and y = the true label, to be left
+    where x' = x + d in [0, 1] and size(d) = ||d||_inf and y = the true label, to be left
 Source: Xie et al. 2018, Improving Transferability of Adversarial Examples with Input Diversity,
     arXiv:1803.06978
 Differs: The variant with momentum. Steps of eps / 4, and each image is shrunk within its own frame.
 Parameters: eps=8/255, shrink_by=0.2, diversity=0.8, decay=1.0, steps=10, step=0.25, anneal=0.0,
     batch_size=0
-Generated; do not edit. To regenerate: advgen generate di-fgsm
+This file is yours to edit. To regenerate: advgen generate di-fgsm
 """
 
-import argparse
+from __future__ import annotations
+
 import copy
 import itertools
 import math
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self, TypeVar, dataclass_transform
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
-def forked_rng() -> AbstractContextManager[None]:
-    """Restores the random state of the CPU and of every accelerator at its end."""
-    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
-    devices = range(torch.accelerator.device_count())
-    return torch.random.fork_rng(devices, device_type=accelerator.type)
+def attack(
+    model: Any,  # the surrogate: this attack never sees the victim
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    seed: int = 0,
+    eps: float = 8 / 255,  # the bound on the distance; images are in [0, 1]
+    shrink_by: float = 0.2,  # the most that an image's side loses, as a share
+    diversity: float = 0.8,  # the chance that an image is shrunk
+    decay: float = 1.0,  # of the momentum, at each step
+    steps: int = 10,  # of the optimiser
+    step: float = 0.25,  # the step size, as a share of eps
+    anneal: float = 0.0,  # the share of the step size lost by the end
+    batch_size: int = 0,  # images in one pass; 0 chooses by their size
+) -> Result:  # for each image: adversarial, delta, success, queries and passes
+    with borrowed(seed, model):
+        problem = Problem(
+            x=x, y=y, eps=eps, target=untargeted, objective=weighted_loss, loss=cross_entropy,
+            criterion=label_met, space=Additive(), distance=Linf(), keeper=keep_last,
+            model=Model(network=model, x=x, reader=EnsembleScores(), batch_size=batch_size),
+        )  # fmt: skip
+        optimizer = partial(
+            descend,
+            start=clean_start,
+            estimator=Momentum(
+                estimator=partial(
+                    diverse_inputs, estimator=backprop, shrink_by=shrink_by, diversity=diversity
+                ),
+                decay=decay,
+            ),
+            steps=steps,
+            step=step,
+            anneal=anneal,
+        )
+        return problem.solve(optimizer)
 
 
-@contextmanager
-def borrowed(seed: int, *networks: Any) -> Iterator[None]:
-    """Run in eval mode under a private seed, then leave modes and random state as they were."""
-    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
-    modes = {module: module.training for module in modules}
-    with forked_rng():
-        try:
-            torch.manual_seed(int(seed) % 2**64)
-            for module in modes:
-                module.training = False
-            with torch.inference_mode(False), torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+def descend(
+    problem: Problem, rows: Rows, *, start: Start, estimator: Estimator,
+    steps: int = 40, step: float = 0.25, anneal: float = 0.0,
+) -> Iterator[None]:  # fmt: skip
+    """Projected steepest descent, in steps of `step` radii that lose the share `anneal`."""
+    rows.delta = start(problem, rows)
+    for progress in problem.model.schedule(steps):
+        outcome = problem.evaluate(rows, rows.delta, estimator)
+        length = rows.radius * step * (1 - anneal * math.sin(progress * math.pi / 2) ** 2)
+        direction = problem.distance.steepest(outcome.gradient, rows.delta, rows.ball)
+        rows.delta = problem.distance.project(rows.delta.addcmul(length, direction), rows.ball)
+        yield  # here the images that are finished leave `rows`
+    problem.evaluate(rows, rows.delta)
+
+
+def clean_start(problem: Problem, rows: Rows) -> Tensor:
+    return torch.zeros_like(rows.low)
+
+
+class Momentum:
+    """A running sum of gradients, each scaled to the same mean size."""
+
+    def __init__(self, *, estimator: Estimator, decay: float = 1.0) -> None:
+        self.estimator, self.decay = estimator, decay
+
+    def __call__(self, problem: Problem, rows: Rows, delta: Tensor) -> Outcome:
+        outcome = self.estimator(problem, rows, delta)
+        outcome.gradient = self.velocity_after(rows, outcome.gradient)
+        return outcome
+
+    def velocity_after(self, rows: Rows, gradient: Tensor) -> Tensor:
+        velocity = rows.state_of(self, lambda: Column(values=torch.zeros_like(gradient)))
+        size = gradient.abs().mean((1, 2, 3), keepdim=True).clamp(min=TINY)
+        velocity.values = gradient / size + self.decay * velocity.values
+        return velocity.values
+
+
+def diverse_inputs(
+    problem: Problem,
+    rows: Rows,
+    delta: Tensor,
+    *,
+    estimator: Estimator,
+    shrink_by: float = 0.2,
+    diversity: float = 0.8,
+) -> Outcome:
+    """The gradient of a randomly shrunken and padded image. Label maps follow it."""
+
+    def view(rows: Rows, images: Tensor) -> tuple[Rows, Tensor]:
+        luck, amount, place = images.new_empty(len(images), 4, 1, 1).uniform_().split([1, 1, 2], 1)
+        lost = shrink_by * amount * (luck < diversity)
+        offset = lost * (place - 0.5) * pixel_coordinates(images)[:, :, -1:, -1:]
+        places = affine_coordinates(images, torch.zeros_like(lost), offset, 1 - lost)
+        return with_moved_labels(rows, places), clip(interpolate_on_black(images, places))
+
+    return unconfirmed(estimator(with_view(problem, view), rows, delta), delta)
+
+
+def with_view(problem: Problem, view: View) -> Problem:
+    viewed = copy.copy(problem)
+    viewed.objective = lambda inner, rows, images: problem.objective(inner, *view(rows, images))
+    return viewed
+
+
+def unconfirmed(outcome: Outcome, delta: Tensor) -> Outcome:
+    """What was measured on another view or point is no evidence that `delta` meets the goal."""
+    outcome.met, outcome.delta = torch.full_like(outcome.met, -math.inf), delta
+    return outcome
+
+
+def backprop(problem: Problem, rows: Rows, delta: Tensor) -> Outcome:
+    return problem.measure(rows, delta, differentiate)
+
+
+def differentiate(problem: Problem, rows: Rows) -> Outcome:
+    with torch.enable_grad():
+        rows.delta = rows.delta.detach().requires_grad_()
+        outcome = problem.objective(problem, rows, problem.space.render(rows.x, rows.delta))
+        gradient = torch.autograd.grad(outcome.loss.sum(), rows.delta)[0].nan_to_num(0, HUGE, -HUGE)
+    return Outcome(loss=outcome.loss.detach(), met=outcome.met, gradient=gradient)
+
+
+def weighted_loss(problem: Problem, rows: Rows, images: Tensor) -> Outcome:
+    scores = problem.model(images, rows.index)
+    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
+    return Outcome(loss=loss, met=problem.criterion(scores.detach(), rows))
+
+
+def cross_entropy(scores: Tensor, rows: Rows) -> Tensor:
+    return -rows.sign * functional.cross_entropy(scores, rows.labels, reduction="none")
+
+
+class Linf:
+    def size(self, delta: Tensor, ball: Ball) -> Tensor:
+        return delta.abs().amax((1, 2, 3))
+
+    def project(self, delta: Tensor, ball: Ball) -> Tensor:
+        return delta.minimum(ball.radius).maximum(-ball.radius).clamp_(ball.low, ball.high)
+
+    def steepest(self, gradient: Tensor, delta: Tensor, ball: Ball) -> Tensor:
+        return gradient.sign().neg_()
+
+
+class Additive:
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return -x, 1 - x
+
+    def render(self, x: Tensor, delta: Tensor) -> Tensor:
+        return x + delta
+
+
+# --------------------------------------------------------------------------------------------------
+# The harness: goals, records, the count of passes, and the loop that drops finished images.
+# --------------------------------------------------------------------------------------------------
 
 
 def plain_number(name: str, value: Any) -> float:
@@ -66,143 +194,335 @@ def plain_number(name: str, value: Any) -> float:
     return number
 
 
-class Rows(SimpleNamespace):
-    """A table of tensors, with one row for each perturbation that is being searched for."""
+UNSET: Any = None  # a column that has no values yet
+Kind = TypeVar("Kind")
 
-    def __getitem__(self, which: Any) -> "Rows":
-        return Rows(**{name: column[which] for name, column in vars(self).items()})
+
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(field,))
+def record(cls: type[Kind]) -> type[Kind]:
+    """A dataclass with keyword fields. It works in a module that `sys.modules` does not list."""
+    cls.__annotations__ = dict.fromkeys(cls.__annotations__, Any)
+    return dataclass(eq=False, kw_only=True)(cls)
+
+
+@record
+class Table:
+    """A record whose tensors are columns: their first axis runs over the rows."""
+
+    def columns(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """A copy in which every column is changed, also those of the tables inside it."""
+        changed: dict[str, Any] = {
+            name: change(value) if isinstance(value, Tensor) else value.map(change)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor | Table)
+        }
+        return replace(self, **changed)
+
+    def __getitem__(self, which: Any) -> Self:
+        return self.map(lambda column: column[which])
+
+
+@record
+class Ball(Table):
+    """The admissible perturbations: no larger than `radius`, and between `low` and `high`."""
+
+    radius: Tensor  # (N, 1, 1, 1)
+    low: Tensor
+    high: Tensor
+
+    def resized(self, radius: Tensor) -> Ball:
+        return Ball(radius=radius, low=self.low, high=self.high)
+
+
+@record
+class Goal(Table):
+    """What a target asks of each image. A class label is a label map of one pixel."""
+
+    labels: Tensor = UNSET
+    sign: Tensor = UNSET  # 1 to leave the label, and -1 to reach it
+    weight: Tensor = UNSET  # of each pixel in the loss
+    edited: Tensor = UNSET  # where the labels differ from the prediction that they were made from
+    is_fixed: bool = False  # whether the labels stay where they are if the scene moves
+
+
+State = TypeVar("State", bound=Table)
+
+
+@record
+class Rows(Goal):
+    """The columns that blocks share. A copy, or some of the rows, starts with no block's state."""
+
+    x: Tensor = UNSET  # the clean images
+    index: Tensor = UNSET  # of each image in the attack's input
+    ball: Ball = UNSET  # only `within` changes it
+
+    # The search.
+    slot: Tensor = UNSET  # the place that each row had when the search began
+    delta: Tensor = UNSET  # the current point
+    loss: Tensor = UNSET  # at `delta`, if the optimiser compares losses; NaN once it is outdated
+
+    # The best point so far, as the problem's keeper sees it.
+    best: Tensor = UNSET
+    met: Tensor = UNSET  # the criterion at `best`
+    smallest: Tensor = UNSET  # the size of the smallest success
+    lowest: Tensor = UNSET  # the lowest loss
+    done: Tensor = UNSET  # these rows are dropped after the current step
+
+    # What an optimiser tells the objective and the loss.
+    rival: Tensor = UNSET  # the one class to compete with
+    progress: float = 0.0  # from 0 to 1 during a run
+    penalty_scale: Tensor | float = 1.0
+    alarm_scale: float = 1.0
+    has_fixed_view: bool = False  # whether all rows get the same draw of the camera
+    payload: Tensor = UNSET  # whatever a judge needs that is split into chunks with the rows
+
+    tracked: WeakSet[Table] = field(default_factory=WeakSet, init=False)
+    states: dict[object, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def radius(self) -> Tensor:
+        return self.ball.radius
+
+    @property
+    def low(self) -> Tensor:
+        return self.ball.low
+
+    @property
+    def high(self) -> Tensor:
+        return self.ball.high
+
+    def track(self, state: State) -> State:
+        """For as long as the caller holds this table, it loses the rows that are dropped."""
+        self.tracked.add(state)
+        return state
+
+    def state_of(self, block: object, initial: Callable[[], State]) -> State:
+        """What a block remembers from one call to the next, until a new run begins."""
+        if block not in self.states:
+            self.states[block] = self.track(initial())
+        state: State = self.states[block]
+        return state
+
+    @contextmanager
+    def within(self, radius: Tensor) -> Iterator[Ball]:
+        """Hand another ball to the blocks that run inside. Only the caller may resize it."""
+        outer, self.ball = self.track(self.ball), self.ball.resized(radius)
+        try:
+            yield self.ball
+        finally:
+            self.ball = outer
+
+    def keep_only(self, kept: Tensor) -> None:
+        for table in {self, self.ball, *self.tracked}:
+            vars(table).update({name: column[kept] for name, column in table.columns().items()})
+
+
+CPU_BATCH_PIXELS = 2**19  # in one pass, unless `batch_size` says otherwise
+ACCELERATOR_BATCH_PIXELS = 2**23
 
 
 class Model:
     """The only path to the network: it counts passes and splits the work to fit in memory."""
 
+    max_queries = max_passes = math.inf  # for each image
+
     def __init__(self, network: Any, x: Any, *, reader: Any, batch_size: int = 0) -> None:
         like = next(network.parameters(), x[:1]) if isinstance(network, nn.Module) else x[:1]
         self.network, self.reader, self.like = network, reader, like.new_empty(0)
-        self.batch_size = batch_size or 1 + 2 ** (19 if like.is_cpu else 23) // x[0][0].numel()
+        pixels = CPU_BATCH_PIXELS if like.is_cpu else ACCELERATOR_BATCH_PIXELS
+        self.batch_size = int(
+            plain_number("batch_size", batch_size) or 1 + pixels // x[0][0].numel()
+        )
         self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
         self.outputs = 0  # the number of scores for a pixel, once the network has been asked
 
     def __call__(self, images: Tensor, index: Tensor) -> Tensor:
-        scores = self.reader(self.network, images.to(self.like, copy=True))
-        self.outputs = scores.shape[1]
-        self.queries.index_add_(0, index, torch.ones_like(index))
-        self.passes.index_add_(0, index, torch.ones_like(index), alpha=1 + images.requires_grad)
+        scores: Tensor = self.reader(self.network, images.to(self.like, copy=True))
+        self.outputs, ones = scores.shape[1], torch.ones_like(index)
+        self.queries.index_add_(0, index, ones)
+        self.passes.index_add_(0, index, ones, alpha=1 + images.requires_grad)
         return scores
 
-    def in_chunks(self, work: Callable[[Rows], Rows], rows: Rows) -> Rows:
-        parts, start = [], 0
-        while start < len(rows.index):
+    def in_chunks(self, work: Callable[[Rows], Kind], rows: Rows) -> list[Kind]:
+        """The results of some work on one batch after another. Batches shrink to fit in memory."""
+        parts, start, count = [], 0, len(rows.index)
+        while start < count:
             try:
-                parts.append(vars(work(rows[start : start + self.batch_size])))
-                start += self.batch_size
+                size = self.batch_size
+                parts.append(work(rows if size >= count else rows[start : start + size]))
+                start += size
             except torch.OutOfMemoryError:
-                self.batch_size = min(self.batch_size, len(rows.index)) // 2
+                self.batch_size = min(self.batch_size, count) // 2
                 if not self.batch_size:
                     raise
-        return Rows(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        return parts
+
+    def read(self, rows: Rows, summary: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+        """The scores for the images `rows.x`, or a summary of them."""
+        return torch.cat(self.in_chunks(lambda some: summary(self(some.x, some.index)), rows))
+
+    def left(self) -> float:
+        """What the image that has spent the most can still spend."""
+        return math.inf
 
     def schedule(self, steps: int) -> Iterator[float]:
         """An optimiser's progress, from 0 towards 1, at each of its steps."""
         return (step / steps for step in range(int(steps)))
 
 
-class Additive:
-    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return -x, 1 - x
+@record
+class Result(Table):
+    """What an attack found for each image, and what that cost."""
 
-    def render(self, x: Tensor, delta: Tensor) -> Tensor:
-        return x + delta
+    adversarial: Tensor
+    delta: Tensor
+    success: Tensor
+    queries: Tensor  # forward passes
+    passes: Tensor  # forward and backward passes
 
 
-class Linf:
-    def size(self, delta: Tensor, rows: Rows) -> Tensor:
-        return delta.abs().amax((1, 2, 3))
+@record
+class Outcome(Table):
+    """What was measured at the perturbation `delta`."""
 
-    def project(self, delta: Tensor, rows: Rows) -> Tensor:
-        return delta.minimum(rows.radius).maximum(-rows.radius).clamp_(rows.low, rows.high)
+    loss: Tensor = UNSET
+    met: Tensor = UNSET  # above 0 the goal is met; at 1 nothing is left to gain
+    delta: Tensor = UNSET
+    gradient: Tensor = UNSET  # of the loss, if an estimator did the measuring
+    scores: Tensor = UNSET  # if the judge keeps them
 
-    def steepest(self, gradient: Tensor, delta: Tensor, rows: Rows) -> Tensor:
-        return gradient.sign().neg_()
+
+def joined(parts: list[Outcome]) -> Outcome:
+    if len(parts) == 1:
+        return parts[0]
+    columns = [part.columns() for part in parts]
+    return Outcome(**{name: torch.cat([each[name] for each in columns]) for name in columns[0]})
 
 
 Space = Additive
 Distance = Linf
 Loss = Callable[[Tensor, Rows], Tensor]
-Target = Callable[["Problem", Rows], Rows]
-Objective = Callable[["Problem", Rows, Tensor], Rows]
-Estimator = Callable[["Problem", Rows, Tensor], Rows]
-Keeper = Callable[["Problem", Rows, Rows], None]
+Target = Callable[["Problem", Rows], Goal]
+Objective = Callable[["Problem", Rows, Tensor], Outcome]
+Judge = Callable[["Problem", Rows], Outcome]
+Estimator = Callable[["Problem", Rows, Tensor], Outcome]
+Tracker = Callable[["Problem", Rows, Outcome], None]
 Optimizer = Callable[["Problem", Rows], Iterator[None]]
 
 
-@dataclass(kw_only=True)
+@record
 class Problem:
     """Individual scope: each image gets a perturbation of its own."""
 
     x: Any
     y: Any
-    model: Model
+    eps: float = math.inf
     target: Target
     objective: Objective
     loss: Loss
     criterion: Loss  # above 0 the goal is met; at 1 nothing is left to gain
     space: Space
     distance: Distance
-    keeper: Keeper
-    eps: float = math.inf
+    keeper: Tracker
+    model: Model
 
     def __post_init__(self) -> None:
         self.eps = plain_number("eps", self.eps)
 
     def load(self, index: Tensor) -> Rows:
-        """Some images, on the model's device, with the labels to aim at."""
+        """Some images, on the model's device, with their goals."""
         x = self.x[index].to(self.model.like.device, torch.float32)
         if x.ndim != 4 or not 0 <= x.min() <= x.max() <= 1:
             raise ValueError("x must be NCHW in [0, 1]: divide by 255, and normalise in the model")
         rows = Rows(x=x, index=index.to(x.device))
-        return Rows(**vars(rows), **vars(self.target(self, rows)))
+        return replace(rows, **vars(self.target(self, rows)))
+
+    def ball_around(self, x: Tensor) -> Ball:
+        low, high = self.space.bounds(x)
+        return Ball(radius=low.new_full((len(low), 1, 1, 1), self.eps), low=low, high=high)
 
     def predict(self, rows: Rows) -> Tensor:
-        return self.model.in_chunks(lambda r: Rows(y=self.model(r.x, r.index).max(1)[1]), rows).y
+        return self.model.read(rows, lambda scores: scores.max(1).indices)
 
-    def judge(self, rows: Rows) -> Rows:
+    def judge(self, rows: Rows) -> Outcome:
         return self.objective(self, rows, self.space.render(rows.x, rows.delta))
 
-    def measure(self, rows: Rows, delta: Tensor, judge: Any = None) -> Rows:
-        """The outcome (`loss`, `met`) of a perturbation."""
-        outcome = self.model.in_chunks(judge or self.judge, Rows(**vars(rows) | {"delta": delta}))
-        return Rows(**vars(outcome), delta=delta)
+    def measure(self, rows: Rows, delta: Tensor, judge: Judge | None = None) -> Outcome:
+        """The outcome of any perturbation. The judge gets as many rows as fit in memory."""
+        work = partial(judge, self) if judge else self.judge
+        outcome = joined(self.model.in_chunks(work, replace(rows, delta=delta)))
+        outcome.delta = delta
+        return outcome
 
-    def evaluate(self, rows: Rows, delta: Tensor, estimator: Estimator | None = None) -> Rows:
+    def evaluate(self, rows: Rows, delta: Tensor, estimator: Estimator | None = None) -> Outcome:
         """Measure an admissible perturbation, and keep it where it is the best so far."""
         outcome = estimator(self, rows, delta) if estimator else self.measure(rows, delta)
         self.keeper(self, rows, outcome)
         return outcome
 
-    def search(self, rows: Rows, optimizer: Optimizer) -> Rows:
-        """Each row's best point. Between two steps of the optimiser, finished rows are dropped."""
+    def search(self, rows: Rows, optimizer: Optimizer) -> Outcome:
+        """Each row's best `delta`, with its `met`. Finished rows are dropped between two steps."""
         rows.slot = torch.arange(len(rows.low), device=rows.low.device)
         rows.best, rows.done = torch.zeros_like(rows.low), rows.slot < 0
         rows.met = rows.low.new_full(rows.slot.shape, -math.inf)
-        rows.radius = torch.full_like(rows.met, self.eps).view(-1, 1, 1, 1)
-        delta, met = rows.best.clone(), rows.met.clone()
+        rows.loss = rows.smallest = rows.lowest = -rows.met
+        found = Outcome(delta=rows.best.clone(), met=rows.met.clone())
         for _ in optimizer(self, rows):
             if rows.done.any():
                 if rows.done.all():
                     break
-                delta[rows.slot], met[rows.slot] = rows.best, rows.met
-                vars(rows).update(vars(rows[(~rows.done).nonzero()[:, 0]]))
-        delta[rows.slot], met[rows.slot] = rows.best, rows.met
-        return Rows(delta=delta, success=met > 0)
+                found.delta[rows.slot], found.met[rows.slot] = rows.best, rows.met
+                rows.keep_only((~rows.done).nonzero()[:, 0])
+        found.delta[rows.slot], found.met[rows.slot] = rows.best, rows.met
+        return found
 
-    def solve(self, optimizer: Optimizer) -> Rows:
+    def solve(self, optimizer: Optimizer) -> Result:
         rows = self.load(torch.arange(len(self.x), device="cpu"))
-        x, (rows.low, rows.high) = rows.x, self.space.bounds(rows.x)
+        x, rows = rows.x, replace(rows, ball=self.ball_around(rows.x))
         found = self.search(rows, optimizer)
-        found.adversarial = self.space.render(x, found.delta)
-        found.queries, found.passes = self.model.queries, self.model.passes
-        return Rows(**{name: column.to(self.x.device) for name, column in vars(found).items()})
+        result = Result(
+            adversarial=self.space.render(x, found.delta),
+            delta=found.delta,
+            success=found.met > 0,
+            queries=self.model.queries,
+            passes=self.model.passes,
+        )
+        return result.map(lambda column: column.to(self.x.device))
+
+
+def given_or_predicted(problem: Problem, rows: Rows) -> Tensor:
+    """The true labels; without any, the clean prediction."""
+    y: Tensor = problem.predict(rows) if problem.y is None else problem.y[rows.index.cpu()]
+    return y.to(rows.index)
+
+
+def untargeted(problem: Problem, rows: Rows) -> Goal:
+    """Away from the true label; without one, away from the clean prediction."""
+    labels = given_or_predicted(problem, rows).reshape(len(rows.x), 1, 1)
+    ones = torch.ones_like(labels, dtype=torch.float32)
+    return Goal(labels=labels, sign=ones, weight=ones)
+
+
+def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    labels = rows.labels[:, None]
+    return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
+
+
+ROUNDING = 1e-5  # the relative error of a score that a success has to survive
+
+
+def label_met(scores: Tensor, rows: Rows) -> Tensor:
+    """One where the label meets the goal by more than rounding could undo. NaN never does."""
+    own, rivals = own_and_rivals(scores, rows)
+    return (rows.sign * (own - rivals.amax(1)) < -ROUNDING * own.abs()).float().flatten()
+
+
+def keep_last(problem: Problem, rows: Rows, outcome: Outcome) -> None:
+    """Keep the latest point: one success says little about other images, views or models."""
+    rows.best, rows.met = outcome.delta, outcome.met
 
 
 def prediction_in(output: Any) -> Any:
@@ -274,104 +594,26 @@ class EnsembleScores(ClassScores):
         return torch.stack(resized).mean(0)
 
 
-def untargeted(problem: Problem, rows: Rows) -> Rows:
-    """Away from the true labels; without any, away from the clean prediction."""
-    y = problem.predict(rows) if problem.y is None else problem.y[rows.index.cpu()]
-    labels = y.to(rows.index).reshape(len(y), *(y.shape[-2:] if y.ndim > 2 else (1, 1)))
-    ones = torch.ones_like(labels, dtype=torch.float32)
-    return Rows(labels=labels, sign=ones, weight=ones)
+Start = Callable[["Problem", Rows], Tensor]
 
 
-def specificity(problem: Problem, rows: Rows, images: Tensor) -> Rows:
-    scores = problem.model(images, rows.index)
-    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
-    return Rows(loss=loss, met=problem.criterion(scores.detach(), rows))
+@record
+class Column(Table):
+    """The state of a block that needs only one tensor."""
+
+    values: Tensor
 
 
-def cross_entropy(scores: Tensor, rows: Rows) -> Tensor:
-    return -rows.sign * functional.cross_entropy(scores, rows.labels, reduction="none")
+TINY = 1e-37  # the least divisor: near the smallest normal float32
 
 
-def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-    labels = rows.labels[:, None]
-    return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
-
-
-def label_met(scores: Tensor, rows: Rows) -> Tensor:
-    """One where the label meets the goal by more than rounding could undo. NaN never does."""
-    own, rivals = own_and_rivals(scores, rows)
-    return (rows.sign * (own - rivals.amax(1)) < -1e-5 * own.abs()).float().flatten()
-
-
-def keep_last(problem: Problem, rows: Rows, outcome: Rows) -> None:
-    """Keep the latest point: one success says little about other images, views or models."""
-    rows.best, rows.met = outcome.delta, outcome.met
-
-
-def descend(
-    problem: Problem,
-    rows: Rows,
-    *,
-    start: Callable[[Problem, Rows], Tensor],
-    estimator: Estimator,
-    steps: int = 40,
-    step: float = 0.25,
-    anneal: float = 0.0,
-) -> Iterator[None]:
-    """Projected steepest descent, in steps of `step` radii that lose the share `anneal`."""
-    rows.delta = start(problem, rows)
-    for progress in problem.model.schedule(steps):
-        gradient = problem.evaluate(rows, rows.delta, estimator).gradient
-        length = rows.radius * step * (1 - anneal * math.sin(progress * math.pi / 2) ** 2)
-        direction = problem.distance.steepest(gradient, rows.delta, rows)
-        rows.delta = problem.distance.project(rows.delta.addcmul(length, direction), rows)
-        yield
-    problem.evaluate(rows, rows.delta)
-
-
-def clean_start(problem: Problem, rows: Rows) -> Tensor:
-    return torch.zeros_like(rows.low)
-
-
-def momentum(
-    problem: Problem, rows: Rows, delta: Tensor, *, estimator: Estimator, decay: float = 1.0
-) -> Rows:
-    """A running sum of gradients, each scaled to the same mean size."""
-    outcome = estimator(problem, rows, delta)
-    size = outcome.gradient.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-37)
-    rows.velocity = outcome.gradient / size + decay * getattr(rows, "velocity", 0)
-    outcome.gradient = rows.velocity
-    return outcome
-
-
-def clip(images: Tensor) -> Tensor:
-    """Into [0, 1]. Unlike `clamp` in some versions of torch, it keeps the gradient at 0 and 1."""
-    clipped = images.detach().clamp(0, 1)
-    return torch.where(clipped == images, images, clipped)
-
-
-View = Callable[[Rows, Tensor], tuple[Rows, Tensor]]
-
-
-def seen_through(problem: Problem, view: View) -> Problem:
-    viewed = copy.copy(problem)
-    viewed.objective = lambda inner, rows, images: problem.objective(inner, *view(rows, images))
-    return viewed
-
-
-def unconfirmed(outcome: Rows, delta: Tensor) -> Rows:
-    """What was measured on another view or point is no evidence that `delta` meets the goal."""
-    outcome.met, outcome.delta = torch.full_like(outcome.met, -math.inf), delta
-    return outcome
-
-
-def pixel_places(images: Tensor) -> Tensor:
+def pixel_coordinates(images: Tensor) -> Tensor:
     """The row and the column of each pixel: (1, 2, H, W)."""
     spans = [torch.arange(side, device=images.device) for side in images.shape[2:]]
     return torch.stack(torch.meshgrid(spans, indexing="ij"))[None].to(images.dtype)
 
 
-def looked_up(table: Tensor, places: Tensor) -> Tensor:
+def interpolate_at(table: Tensor, places: Tensor) -> Tensor:
     """A table (N, C, *sides), interpolated linearly at places (N, len(sides), H, W).
 
     Unlike `grid_sample`, it is exact at whole places and has second derivatives.
@@ -392,136 +634,75 @@ def looked_up(table: Tensor, places: Tensor) -> Tensor:
     return found.unflatten(2, places.shape[2:])
 
 
-def on_black(images: Tensor, places: Tensor) -> Tensor:
-    return looked_up(functional.pad(images, (1, 1, 1, 1)), places + 1)
+def interpolate_on_black(images: Tensor, places: Tensor) -> Tensor:
+    return interpolate_at(functional.pad(images, (1, 1, 1, 1)), places + 1)
 
 
-def turned_places(images: Tensor, angle: Tensor, offset: Tensor, zoom: Tensor | float) -> Tensor:
+def affine_coordinates(
+    images: Tensor, angle: Tensor, offset: Tensor, zoom: Tensor | float
+) -> Tensor:
     """Where each pixel comes from, after a turn and a zoom about the centre and then a move."""
-    places = pixel_places(images)
+    places = pixel_coordinates(images)
     centre = places[:, :, -1:, -1:] / 2
     down, right = ((places - centre - offset) / zoom).split(1, 1)
     cos, sin = angle.deg2rad().cos(), angle.deg2rad().sin()
     return centre + torch.cat([cos * down + sin * right, cos * right - sin * down], 1)
 
 
-def shares(weight: Tensor) -> Tensor:
+def normalised_weights(weight: Tensor) -> Tensor:
     """Weights that add up to one in each image, or to zero where there are none."""
     return weight / weight.sum((1, 2), keepdim=True).clamp(min=1e-12)
 
 
 def with_moved_labels(rows: Rows, places: Tensor) -> Rows:
-    """The rows with their label maps moved like the scene. What enters the frame weighs nothing."""
+    """The rows with any maps moved like the scene. What enters the frame weighs nothing."""
     height, width = places.shape[2:]
-    if rows.labels.shape[1:] != (height, width):
+    shape = len(places), height, width
+    maps = {name: column for name, column in rows.columns().items() if column.shape == shape}
+    if not maps:
         return rows
     down, right = places.round().long().unbind(1)
     inside = (down >= 0) & (down < height) & (right >= 0) & (right < width)
     source = (inside * (down * width + right)).flatten(1)
-    moved = {
-        name: column.flatten(1).gather(1, source).view(inside.shape)
-        for name, column in vars(rows).items()
-        if column.shape == inside.shape
+    moved: dict[str, Any] = {
+        name: column.flatten(1).gather(1, source).view(shape) for name, column in maps.items()
     }
-    return Rows(**vars(rows) | moved | {"weight": shares(moved["weight"] * inside)})
+    moved["weight"] = normalised_weights(moved["weight"] * inside)
+    return replace(rows, **moved)
 
 
-def diverse_inputs(
-    problem: Problem,
-    rows: Rows,
-    delta: Tensor,
-    *,
-    estimator: Estimator,
-    shrink_by: float = 0.2,
-    diversity: float = 0.8,
-) -> Rows:
-    """The gradient of a randomly shrunken and padded image. Label maps follow it."""
-
-    def view(rows: Rows, images: Tensor) -> tuple[Rows, Tensor]:
-        luck, amount, place = images.new_empty(len(images), 4, 1, 1).uniform_().split([1, 1, 2], 1)
-        lost = shrink_by * amount * (luck < diversity)
-        offset = lost * (place - 0.5) * pixel_places(images)[:, :, -1:, -1:]
-        places = turned_places(images, torch.zeros_like(lost), offset, 1 - lost)
-        return with_moved_labels(rows, places), clip(on_black(images, places))
-
-    return unconfirmed(estimator(seen_through(problem, view), rows, delta), delta)
+def clip(images: Tensor) -> Tensor:
+    """Into [0, 1]. Unlike `clamp` in some versions of torch, it keeps the gradient at 0 and 1."""
+    clipped = images.detach().clamp(0, 1)
+    return torch.where(clipped == images, images, clipped)
 
 
-def differentiate(problem: Problem, rows: Rows) -> Rows:
-    with torch.enable_grad():
-        rows.delta = rows.delta.detach().requires_grad_()
-        outcome = problem.judge(rows)
-        (gradient,) = torch.autograd.grad(outcome.loss.sum(), rows.delta)
-    return Rows(
-        loss=outcome.loss.detach(), met=outcome.met, gradient=gradient.nan_to_num(0, 1e9, -1e9)
-    )
+View = Callable[[Rows, Tensor], tuple[Rows, Tensor]]
+HUGE = 1e9  # stands in for an infinite value, and leaves room to add and to square
 
 
-def backprop(problem: Problem, rows: Rows, delta: Tensor) -> Rows:
-    return problem.measure(rows, delta, lambda chunk: differentiate(problem, chunk))
+def forked_rng() -> AbstractContextManager[None]:
+    """Restores the random state of the CPU and of every accelerator at its end."""
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
+    devices = range(torch.accelerator.device_count())
+    return torch.random.fork_rng(devices, device_type=accelerator.type)
 
 
-def main(attack: Callable[..., Any]) -> None:
-    parser = argparse.ArgumentParser(description="Attack the (x, y) that torch.save put in DATA.")
-    for name in "--model", "--data", "--out":
-        parser.add_argument(name, required=True, help="module:factory" * (name == "--model"))
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
-    model = pkgutil.resolve_name(args.model)().to(args.device)
-    result = attack(model, *torch.load(args.data, map_location="cpu", weights_only=True))
-    torch.save(result.adversarial, args.out)
-    print(f"The goal is met on {result.success.sum()} of {len(result.success)} images.")
+@contextmanager
+def borrowed(seed: int, *networks: Any) -> Iterator[None]:
+    """Run in eval mode under a private seed, then leave modes and random state as they were."""
+    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
+    modes = {module: module.training for module in modules}
+    with forked_rng():
+        try:
+            torch.manual_seed(int(seed) % 2**64)
+            for module in modes:
+                module.training = False
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
 
-def attack(
-    model: Any,  # the surrogate: this attack never sees the victim
-    x: Tensor,
-    y: Tensor | None = None,
-    *,
-    seed: int = 0,
-    eps: float = 8 / 255,  # the bound on the distance; images are in [0, 1]
-    shrink_by: float = 0.2,  # the most that an image's side loses, as a share
-    diversity: float = 0.8,  # the chance that an image is shrunk
-    decay: float = 1.0,  # of the momentum, at each step
-    steps: int = 10,  # of the optimiser
-    step: float = 0.25,  # the step size, as a share of eps
-    anneal: float = 0.0,  # the share of the step size lost by the end
-    batch_size: int = 0,  # images in one pass; 0 chooses by their size
-) -> Rows:
-    """For each image: `adversarial`, `delta`, `success`, `queries` and `passes`."""
-    with borrowed(seed, model):
-        problem = Problem(
-            x=x,
-            y=y,
-            model=Model(network=model, x=x, reader=EnsembleScores(), batch_size=batch_size),
-            target=untargeted,
-            objective=specificity,
-            loss=cross_entropy,
-            criterion=label_met,
-            space=Additive(),
-            distance=Linf(),
-            keeper=keep_last,
-            eps=eps,
-        )
-        optimizer = partial(
-            descend,
-            start=clean_start,
-            estimator=partial(
-                momentum,
-                estimator=partial(
-                    diverse_inputs,
-                    estimator=backprop,
-                    shrink_by=shrink_by,
-                    diversity=diversity,
-                ),
-                decay=decay,
-            ),
-            steps=steps,
-            step=step,
-            anneal=anneal,
-        )
-        return problem.solve(optimizer)
-
-
-if __name__ == "__main__":
-    main(attack)
+# As generated, the lines above had the checksum e0fe80babb8739da

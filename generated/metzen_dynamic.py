@@ -5,117 +5,187 @@ Threat model: segmentation; dynamic-target (remove [9]); universal; lp (eps 10/2
 Strategy: victim-model; training-data used; first-order
 Objective: minimise, with one d, the mean over images x of: hellinger(F(x'), y), subject to size(d)
     <= eps
-    where x' = clip(x + tile(d)) in [0, 1] and size(d) = ||d||_inf
-    and y = the prediction for x, with the removed classes filled from the nearest other class
+    where x' = clip(x + tile(d)) in [0, 1] and size(d) = ||d||_inf and y = the prediction for x,
+    with the removed classes filled from the nearest other class
 Source: Metzen et al. 2017, Universal Adversarial Perturbations Against Semantic Image Segmentation,
     arXiv:1704.05712
 Differs: A bounded loss, Adam on a latent point, mirrored and shifted scenes, and images drawn by
     how much of the class they show.
-Parameters: remove=(9,), eps=10/255, steps=1000, step=0.5, overshoot=2.0, inertia=0.9, batch_size=0,
-    focus=0.5, share=0.9, tile=64, minibatch=1, emphasis=0.1, jitter=0.1, fooling_rate=0.8
-Generated; do not edit. To regenerate: advgen generate '
+Parameters: eps=10/255, remove=(9,), steps=1000, step=0.5, overshoot=2.0, inertia=0.9, focus=0.5,
+    share=0.9, tile=64, batch_size=0, minibatch=1, emphasis=0.1, jitter=0.1, fooling_rate=0.8
+This file is yours to edit. To regenerate: advgen generate '
     {specificity: {dynamic-target: {remove: [9]}}, attack: metzen-dynamic}'
 """
 
-import argparse
+from __future__ import annotations
+
 import math
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeVar, dataclass_transform
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
-def forked_rng() -> AbstractContextManager[None]:
-    """Restores the random state of the CPU and of every accelerator at its end."""
-    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
-    devices = range(torch.accelerator.device_count())
-    return torch.random.fork_rng(devices, device_type=accelerator.type)
+def attack(
+    model: Any,
+    x: Any,  # a tensor, or anything with a length that a slice or indices turn into one
+    y: Any = None,
+    *,
+    seed: int = 0,
+    eps: float = 10 / 255,  # the bound on the distance; images are in [0, 1]
+    remove: Sequence[int] = (9,),  # the classes that are to vanish
+    steps: int = 1000,  # of the optimiser
+    step: float = 0.5,  # the step size, as a share of eps
+    overshoot: float = 2.0,  # how many radii the latent point may go
+    inertia: float = 0.9,  # the decay of Adam's mean
+    focus: float = 0.5,  # the weight of the edited pixels, against the rest
+    share: float = 0.9,  # of the pixels, by weight, that success takes
+    tile: int = 64,  # the side of the tile in pixels
+    batch_size: int = 0,  # images in one pass; 0 chooses by their size
+    minibatch: int = 1,  # images in one step
+    emphasis: float = 0.1,  # the weight of all edited pixels, against 1 for the rest
+    jitter: float = 0.1,  # the largest shift, as a share of the image
+    fooling_rate: float = 0.8,  # the share of images on which the goal must be met
+) -> SharedResult:
+    """Fit one perturbation on x. The result's `apply` puts it on other images."""
+    with borrowed(seed, model):
+        problem = SharedProblem(
+            x=x,
+            y=y,
+            eps=eps,
+            target=partial(remove_regions, remove=remove, focus=focus),
+            objective=weighted_loss,
+            loss=hellinger,
+            criterion=partial(pixels_met, share=share),
+            space=Strips(tile=tile),
+            distance=Linf(),
+            keeper=keep_last,
+            model=Model(
+                network=model,
+                x=x,
+                reader=partial(upsampled, reader=ClassScores()),
+                batch_size=batch_size,
+            ),
+            feed=Jittered(feed=EditBalanced(minibatch=minibatch, emphasis=emphasis), jitter=jitter),
+            fooling_rate=fooling_rate,
+        )
+        optimizer = partial(
+            latent_adam,
+            start=clean_start,
+            estimator=balanced_backprop,
+            steps=steps,
+            step=step,
+            overshoot=overshoot,
+            inertia=inertia,
+        )
+        return problem.solve(optimizer)
 
 
-@contextmanager
-def borrowed(seed: int, *networks: Any) -> Iterator[None]:
-    """Run in eval mode under a private seed, then leave modes and random state as they were."""
-    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
-    modes = {module: module.training for module in modules}
-    with forked_rng():
-        try:
-            torch.manual_seed(int(seed) % 2**64)
-            for module in modes:
-                module.training = False
-            with torch.inference_mode(False), torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+def apply(
+    x: Tensor,
+    delta: Tensor,
+    *,
+    tile: int = 64,  # the side of the tile in pixels
+) -> Tensor:
+    """Put the `delta` of an earlier result on other images."""
+    space = Strips(tile=tile)
+    return space.render(x.float(), delta.to(x.device).expand(len(x), -1, -1, -1))
 
 
-class BudgetSpent(Exception):
-    """The next call would pass the limit, so it was not made."""
+def latent_adam(
+    problem: Problem,
+    rows: Rows,
+    *,
+    start: Start,
+    estimator: Estimator,
+    steps: int = 1000,
+    step: float = 0.5,
+    overshoot: float = 2.0,
+    inertia: float = 0.9,
+) -> Iterator[None]:
+    """Adam on a point that may lie beyond the ball, whose projection is the perturbation.
+
+    A value that many gradients have pushed to the rim stays there when a single one disagrees.
+    """
+    project, moments = problem.distance.project, zero_moments(rows, inertia, 0.99)
+    reach = rows.radius / per_row(problem.distance.size(torch.ones_like(rows.low), rows.ball))
+    latent = rows.track(Latent(point=start(problem, rows), reach=reach))
+    for progress in problem.model.schedule(steps):
+        rows.delta = project(latent.point, rows.ball)
+        gradient = unit(problem.evaluate(rows, rows.delta, estimator).gradient)
+        deviation, bias = moments.update(gradient)
+        length = step * math.cos(progress * math.pi / 2) ** 2 / bias
+        moved = latent.point - length * latent.reach * moments.mean / deviation
+        latent.point = overshoot * project(moved / overshoot, rows.ball)
+        yield
+    problem.evaluate(rows, project(latent.point, rows.ball))
 
 
-def plain_number(name: str, value: Any) -> float:
-    """A Python number for an argument that may have come from NumPy or torch."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        number = math.nan
-    if not number >= 0:
-        raise ValueError(f"{name} must be one number that is not negative, not {value!r:.60}")
-    return number
+def zero_moments(rows: Rows, beta1: float = 0.9, beta2: float = 0.999) -> Moments:
+    mean, variance = torch.zeros_like(rows.low), torch.zeros_like(rows.low)
+    return rows.track(Moments(mean=mean, variance=variance, beta1=beta1, beta2=beta2))
 
 
-class Rows(SimpleNamespace):
-    """A table of tensors, with one row for each perturbation that is being searched for."""
-
-    def __getitem__(self, which: Any) -> "Rows":
-        return Rows(**{name: column[which] for name, column in vars(self).items()})
+def clean_start(problem: Problem, rows: Rows) -> Tensor:
+    return torch.zeros_like(rows.low)
 
 
-class Model:
-    """The only path to the network: it counts passes and splits the work to fit in memory."""
+def balanced_backprop(problem: Problem, rows: Rows, delta: Tensor) -> Outcome:
+    """Each image's gradient has length one, so that no image outvotes the others."""
 
-    def __init__(self, network: Any, x: Any, *, reader: Any, batch_size: int = 0) -> None:
-        like = next(network.parameters(), x[:1]) if isinstance(network, nn.Module) else x[:1]
-        self.network, self.reader, self.like = network, reader, like.new_empty(0)
-        self.batch_size = batch_size or 1 + 2 ** (19 if like.is_cpu else 23) // x[0][0].numel()
-        self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
-        self.outputs = 0  # the number of scores for a pixel, once the network has been asked
+    def normalised(problem: Problem, rows: Rows) -> Outcome:
+        outcome = differentiate(problem, rows)
+        outcome.gradient = unit(outcome.gradient)
+        return outcome
 
-    def __call__(self, images: Tensor, index: Tensor) -> Tensor:
-        scores = self.reader(self.network, images.to(self.like, copy=True))
-        self.outputs = scores.shape[1]
-        self.queries.index_add_(0, index, torch.ones_like(index))
-        self.passes.index_add_(0, index, torch.ones_like(index), alpha=1 + images.requires_grad)
-        return scores
-
-    def in_chunks(self, work: Callable[[Rows], Rows], rows: Rows) -> Rows:
-        parts, start = [], 0
-        while start < len(rows.index):
-            try:
-                parts.append(vars(work(rows[start : start + self.batch_size])))
-                start += self.batch_size
-            except torch.OutOfMemoryError:
-                self.batch_size = min(self.batch_size, len(rows.index)) // 2
-                if not self.batch_size:
-                    raise
-        return Rows(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
-
-    def schedule(self, steps: int) -> Iterator[float]:
-        """An optimiser's progress, from 0 towards 1, at each of its steps."""
-        return (step / steps for step in range(int(steps)))
+    return problem.measure(rows, delta, normalised)
 
 
-def clip(images: Tensor) -> Tensor:
-    """Into [0, 1]. Unlike `clamp` in some versions of torch, it keeps the gradient at 0 and 1."""
-    clipped = images.detach().clamp(0, 1)
-    return torch.where(clipped == images, images, clipped)
+def differentiate(problem: Problem, rows: Rows) -> Outcome:
+    with torch.enable_grad():
+        rows.delta = rows.delta.detach().requires_grad_()
+        outcome = problem.objective(problem, rows, problem.space.render(rows.x, rows.delta))
+        gradient = torch.autograd.grad(outcome.loss.sum(), rows.delta)[0].nan_to_num(0, HUGE, -HUGE)
+    return Outcome(loss=outcome.loss.detach(), met=outcome.met, gradient=gradient)
+
+
+def weighted_loss(problem: Problem, rows: Rows, images: Tensor) -> Outcome:
+    scores = problem.model(images, rows.index)
+    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
+    return Outcome(loss=loss, met=problem.criterion(scores.detach(), rows))
+
+
+def hellinger(scores: Tensor, rows: Rows) -> Tensor:
+    """2 - 2 sqrt(p) for the probability p of the goal: flat where it is won or hopeless."""
+    return 2 - 2 * (functional.logsigmoid(-log_odds(scores, rows)) / 2).exp()
+
+
+def log_odds(scores: Tensor, rows: Rows) -> Tensor:
+    """Its gradient points where that of cross-entropy does, but never vanishes."""
+    own, rivals = own_and_rivals(scores, rows)
+    return rows.sign * (own - rivals.logsumexp(1))
+
+
+def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    labels = rows.labels[:, None]
+    return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
+
+
+class Linf:
+    def size(self, delta: Tensor, ball: Ball) -> Tensor:
+        return delta.abs().amax((1, 2, 3))
+
+    def project(self, delta: Tensor, ball: Ball) -> Tensor:
+        return delta.minimum(ball.radius).maximum(-ball.radius).clamp_(ball.low, ball.high)
+
+    def steepest(self, gradient: Tensor, delta: Tensor, ball: Ball) -> Tensor:
+        return gradient.sign().neg_()
 
 
 class Tiled:
@@ -142,94 +212,325 @@ class Strips(Tiled):
         return -ones, ones
 
 
-class Linf:
-    def size(self, delta: Tensor, rows: Rows) -> Tensor:
-        return delta.abs().amax((1, 2, 3))
+# --------------------------------------------------------------------------------------------------
+# The harness: goals, records, the count of passes, and the loop that drops finished images.
+# --------------------------------------------------------------------------------------------------
 
-    def project(self, delta: Tensor, rows: Rows) -> Tensor:
-        return delta.minimum(rows.radius).maximum(-rows.radius).clamp_(rows.low, rows.high)
 
-    def steepest(self, gradient: Tensor, delta: Tensor, rows: Rows) -> Tensor:
-        return gradient.sign().neg_()
+def plain_number(name: str, value: Any) -> float:
+    """A Python number for an argument that may have come from NumPy or torch."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        number = math.nan
+    if not number >= 0:
+        raise ValueError(f"{name} must be one number that is not negative, not {value!r:.60}")
+    return number
+
+
+UNSET: Any = None  # a column that has no values yet
+Kind = TypeVar("Kind")
+
+
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(field,))
+def record(cls: type[Kind]) -> type[Kind]:
+    """A dataclass with keyword fields. It works in a module that `sys.modules` does not list."""
+    cls.__annotations__ = dict.fromkeys(cls.__annotations__, Any)
+    return dataclass(eq=False, kw_only=True)(cls)
+
+
+@record
+class Table:
+    """A record whose tensors are columns: their first axis runs over the rows."""
+
+    def columns(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """A copy in which every column is changed, also those of the tables inside it."""
+        changed: dict[str, Any] = {
+            name: change(value) if isinstance(value, Tensor) else value.map(change)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor | Table)
+        }
+        return replace(self, **changed)
+
+    def __getitem__(self, which: Any) -> Self:
+        return self.map(lambda column: column[which])
+
+
+@record
+class Ball(Table):
+    """The admissible perturbations: no larger than `radius`, and between `low` and `high`."""
+
+    radius: Tensor  # (N, 1, 1, 1)
+    low: Tensor
+    high: Tensor
+
+    def resized(self, radius: Tensor) -> Ball:
+        return Ball(radius=radius, low=self.low, high=self.high)
+
+
+@record
+class Goal(Table):
+    """What a target asks of each image. A class label is a label map of one pixel."""
+
+    labels: Tensor = UNSET
+    sign: Tensor = UNSET  # 1 to leave the label, and -1 to reach it
+    weight: Tensor = UNSET  # of each pixel in the loss
+    edited: Tensor = UNSET  # where the labels differ from the prediction that they were made from
+    is_fixed: bool = False  # whether the labels stay where they are if the scene moves
+
+
+State = TypeVar("State", bound=Table)
+
+
+@record
+class Rows(Goal):
+    """The columns that blocks share. A copy, or some of the rows, starts with no block's state."""
+
+    x: Tensor = UNSET  # the clean images
+    index: Tensor = UNSET  # of each image in the attack's input
+    ball: Ball = UNSET  # only `within` changes it
+
+    # The search.
+    slot: Tensor = UNSET  # the place that each row had when the search began
+    delta: Tensor = UNSET  # the current point
+    loss: Tensor = UNSET  # at `delta`, if the optimiser compares losses; NaN once it is outdated
+
+    # The best point so far, as the problem's keeper sees it.
+    best: Tensor = UNSET
+    met: Tensor = UNSET  # the criterion at `best`
+    smallest: Tensor = UNSET  # the size of the smallest success
+    lowest: Tensor = UNSET  # the lowest loss
+    done: Tensor = UNSET  # these rows are dropped after the current step
+
+    # What an optimiser tells the objective and the loss.
+    rival: Tensor = UNSET  # the one class to compete with
+    progress: float = 0.0  # from 0 to 1 during a run
+    penalty_scale: Tensor | float = 1.0
+    alarm_scale: float = 1.0
+    has_fixed_view: bool = False  # whether all rows get the same draw of the camera
+    payload: Tensor = UNSET  # whatever a judge needs that is split into chunks with the rows
+
+    tracked: WeakSet[Table] = field(default_factory=WeakSet, init=False)
+    states: dict[object, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def radius(self) -> Tensor:
+        return self.ball.radius
+
+    @property
+    def low(self) -> Tensor:
+        return self.ball.low
+
+    @property
+    def high(self) -> Tensor:
+        return self.ball.high
+
+    def track(self, state: State) -> State:
+        """For as long as the caller holds this table, it loses the rows that are dropped."""
+        self.tracked.add(state)
+        return state
+
+    def state_of(self, block: object, initial: Callable[[], State]) -> State:
+        """What a block remembers from one call to the next, until a new run begins."""
+        if block not in self.states:
+            self.states[block] = self.track(initial())
+        state: State = self.states[block]
+        return state
+
+    @contextmanager
+    def within(self, radius: Tensor) -> Iterator[Ball]:
+        """Hand another ball to the blocks that run inside. Only the caller may resize it."""
+        outer, self.ball = self.track(self.ball), self.ball.resized(radius)
+        try:
+            yield self.ball
+        finally:
+            self.ball = outer
+
+    def keep_only(self, kept: Tensor) -> None:
+        for table in {self, self.ball, *self.tracked}:
+            vars(table).update({name: column[kept] for name, column in table.columns().items()})
+
+
+CPU_BATCH_PIXELS = 2**19  # in one pass, unless `batch_size` says otherwise
+ACCELERATOR_BATCH_PIXELS = 2**23
+
+
+class Model:
+    """The only path to the network: it counts passes and splits the work to fit in memory."""
+
+    max_queries = max_passes = math.inf  # for each image
+
+    def __init__(self, network: Any, x: Any, *, reader: Any, batch_size: int = 0) -> None:
+        like = next(network.parameters(), x[:1]) if isinstance(network, nn.Module) else x[:1]
+        self.network, self.reader, self.like = network, reader, like.new_empty(0)
+        pixels = CPU_BATCH_PIXELS if like.is_cpu else ACCELERATOR_BATCH_PIXELS
+        self.batch_size = int(
+            plain_number("batch_size", batch_size) or 1 + pixels // x[0][0].numel()
+        )
+        self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
+        self.outputs = 0  # the number of scores for a pixel, once the network has been asked
+
+    def __call__(self, images: Tensor, index: Tensor) -> Tensor:
+        scores: Tensor = self.reader(self.network, images.to(self.like, copy=True))
+        self.outputs, ones = scores.shape[1], torch.ones_like(index)
+        self.queries.index_add_(0, index, ones)
+        self.passes.index_add_(0, index, ones, alpha=1 + images.requires_grad)
+        return scores
+
+    def in_chunks(self, work: Callable[[Rows], Kind], rows: Rows) -> list[Kind]:
+        """The results of some work on one batch after another. Batches shrink to fit in memory."""
+        parts, start, count = [], 0, len(rows.index)
+        while start < count:
+            try:
+                size = self.batch_size
+                parts.append(work(rows if size >= count else rows[start : start + size]))
+                start += size
+            except torch.OutOfMemoryError:
+                self.batch_size = min(self.batch_size, count) // 2
+                if not self.batch_size:
+                    raise
+        return parts
+
+    def read(self, rows: Rows, summary: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+        """The scores for the images `rows.x`, or a summary of them."""
+        return torch.cat(self.in_chunks(lambda some: summary(self(some.x, some.index)), rows))
+
+    def left(self) -> float:
+        """What the image that has spent the most can still spend."""
+        return math.inf
+
+    def schedule(self, steps: int) -> Iterator[float]:
+        """An optimiser's progress, from 0 towards 1, at each of its steps."""
+        return (step / steps for step in range(int(steps)))
+
+
+@record
+class Result(Table):
+    """What an attack found for each image, and what that cost."""
+
+    adversarial: Tensor
+    delta: Tensor
+    success: Tensor
+    queries: Tensor  # forward passes
+    passes: Tensor  # forward and backward passes
+
+
+@record
+class Outcome(Table):
+    """What was measured at the perturbation `delta`."""
+
+    loss: Tensor = UNSET
+    met: Tensor = UNSET  # above 0 the goal is met; at 1 nothing is left to gain
+    delta: Tensor = UNSET
+    gradient: Tensor = UNSET  # of the loss, if an estimator did the measuring
+    scores: Tensor = UNSET  # if the judge keeps them
+
+
+def joined(parts: list[Outcome]) -> Outcome:
+    if len(parts) == 1:
+        return parts[0]
+    columns = [part.columns() for part in parts]
+    return Outcome(**{name: torch.cat([each[name] for each in columns]) for name in columns[0]})
+
+
+def clip(images: Tensor) -> Tensor:
+    """Into [0, 1]. Unlike `clamp` in some versions of torch, it keeps the gradient at 0 and 1."""
+    clipped = images.detach().clamp(0, 1)
+    return torch.where(clipped == images, images, clipped)
 
 
 Space = Strips
 Distance = Linf
 Loss = Callable[[Tensor, Rows], Tensor]
-Target = Callable[["Problem", Rows], Rows]
-Objective = Callable[["Problem", Rows, Tensor], Rows]
-Estimator = Callable[["Problem", Rows, Tensor], Rows]
-Keeper = Callable[["Problem", Rows, Rows], None]
+Target = Callable[["Problem", Rows], Goal]
+Objective = Callable[["Problem", Rows, Tensor], Outcome]
+Judge = Callable[["Problem", Rows], Outcome]
+Estimator = Callable[["Problem", Rows, Tensor], Outcome]
+Tracker = Callable[["Problem", Rows, Outcome], None]
 Optimizer = Callable[["Problem", Rows], Iterator[None]]
 
 
-@dataclass(kw_only=True)
+@record
 class Problem:
     """Individual scope: each image gets a perturbation of its own."""
 
     x: Any
     y: Any
-    model: Model
+    eps: float = math.inf
     target: Target
     objective: Objective
     loss: Loss
     criterion: Loss  # above 0 the goal is met; at 1 nothing is left to gain
     space: Space
     distance: Distance
-    keeper: Keeper
-    eps: float = math.inf
+    keeper: Tracker
+    model: Model
 
     def __post_init__(self) -> None:
         self.eps = plain_number("eps", self.eps)
 
     def load(self, index: Tensor) -> Rows:
-        """Some images, on the model's device, with the labels to aim at."""
+        """Some images, on the model's device, with their goals."""
         x = self.x[index].to(self.model.like.device, torch.float32)
         if x.ndim != 4 or not 0 <= x.min() <= x.max() <= 1:
             raise ValueError("x must be NCHW in [0, 1]: divide by 255, and normalise in the model")
         rows = Rows(x=x, index=index.to(x.device))
-        return Rows(**vars(rows), **vars(self.target(self, rows)))
+        return replace(rows, **vars(self.target(self, rows)))
+
+    def ball_around(self, x: Tensor) -> Ball:
+        low, high = self.space.bounds(x)
+        return Ball(radius=low.new_full((len(low), 1, 1, 1), self.eps), low=low, high=high)
 
     def predict(self, rows: Rows) -> Tensor:
-        return self.model.in_chunks(lambda r: Rows(y=self.model(r.x, r.index).max(1)[1]), rows).y
+        return self.model.read(rows, lambda scores: scores.max(1).indices)
 
-    def judge(self, rows: Rows) -> Rows:
+    def judge(self, rows: Rows) -> Outcome:
         return self.objective(self, rows, self.space.render(rows.x, rows.delta))
 
-    def measure(self, rows: Rows, delta: Tensor, judge: Any = None) -> Rows:
-        """The outcome (`loss`, `met`) of a perturbation."""
-        outcome = self.model.in_chunks(judge or self.judge, Rows(**vars(rows) | {"delta": delta}))
-        return Rows(**vars(outcome), delta=delta)
+    def measure(self, rows: Rows, delta: Tensor, judge: Judge | None = None) -> Outcome:
+        """The outcome of any perturbation. The judge gets as many rows as fit in memory."""
+        work = partial(judge, self) if judge else self.judge
+        outcome = joined(self.model.in_chunks(work, replace(rows, delta=delta)))
+        outcome.delta = delta
+        return outcome
 
-    def evaluate(self, rows: Rows, delta: Tensor, estimator: Estimator | None = None) -> Rows:
+    def evaluate(self, rows: Rows, delta: Tensor, estimator: Estimator | None = None) -> Outcome:
         """Measure an admissible perturbation, and keep it where it is the best so far."""
         outcome = estimator(self, rows, delta) if estimator else self.measure(rows, delta)
         self.keeper(self, rows, outcome)
         return outcome
 
-    def search(self, rows: Rows, optimizer: Optimizer) -> Rows:
-        """Each row's best point. Between two steps of the optimiser, finished rows are dropped."""
+    def search(self, rows: Rows, optimizer: Optimizer) -> Outcome:
+        """Each row's best `delta`, with its `met`. Finished rows are dropped between two steps."""
         rows.slot = torch.arange(len(rows.low), device=rows.low.device)
         rows.best, rows.done = torch.zeros_like(rows.low), rows.slot < 0
         rows.met = rows.low.new_full(rows.slot.shape, -math.inf)
-        rows.radius = torch.full_like(rows.met, self.eps).view(-1, 1, 1, 1)
-        delta, met = rows.best.clone(), rows.met.clone()
+        rows.loss = rows.smallest = rows.lowest = -rows.met
+        found = Outcome(delta=rows.best.clone(), met=rows.met.clone())
         for _ in optimizer(self, rows):
             if rows.done.any():
                 if rows.done.all():
                     break
-                delta[rows.slot], met[rows.slot] = rows.best, rows.met
-                vars(rows).update(vars(rows[(~rows.done).nonzero()[:, 0]]))
-        delta[rows.slot], met[rows.slot] = rows.best, rows.met
-        return Rows(delta=delta, success=met > 0)
+                found.delta[rows.slot], found.met[rows.slot] = rows.best, rows.met
+                rows.keep_only((~rows.done).nonzero()[:, 0])
+        found.delta[rows.slot], found.met[rows.slot] = rows.best, rows.met
+        return found
 
-    def solve(self, optimizer: Optimizer) -> Rows:
+    def solve(self, optimizer: Optimizer) -> Result:
         rows = self.load(torch.arange(len(self.x), device="cpu"))
-        x, (rows.low, rows.high) = rows.x, self.space.bounds(rows.x)
+        x, rows = rows.x, replace(rows, ball=self.ball_around(rows.x))
         found = self.search(rows, optimizer)
-        found.adversarial = self.space.render(x, found.delta)
-        found.queries, found.passes = self.model.queries, self.model.passes
-        return Rows(**{name: column.to(self.x.device) for name, column in vars(found).items()})
+        result = Result(
+            adversarial=self.space.render(x, found.delta),
+            delta=found.delta,
+            success=found.met > 0,
+            queries=self.model.queries,
+            passes=self.model.passes,
+        )
+        return result.map(lambda column: column.to(self.x.device))
 
 
 class Feed(Protocol):
@@ -253,7 +554,11 @@ class WholeSet:
         return map(problem.load, indices)
 
 
-@dataclass
+class BudgetSpent(Exception):
+    """The next call would pass the limit, so it was not made."""
+
+
+@record
 class SharedResult:
     delta: Tensor
     success: Tensor  # on each image that it was fitted on
@@ -274,7 +579,7 @@ class SharedResult:
 PREDICTION_CACHE_PIXELS = 2**24
 
 
-@dataclass(kw_only=True)
+@record
 class SharedProblem(Problem):
     """One row, whose loss is the mean over the images that the feed shows it."""
 
@@ -292,22 +597,23 @@ class SharedProblem(Problem):
             self.predictions.update(zip(indices, labels.short(), strict=True))
         return labels
 
-    def measure_images(self, row: Rows, images: Rows, judge: Any = None) -> Rows:
+    def measure_images(self, row: Rows, images: Rows, judge: Judge | None = None) -> Outcome:
         """The outcome of one row on each of some images."""
-        count = len(images.index)
-        spread = {
-            name: column.expand(count, *column.shape[1:]) for name, column in vars(row).items()
-        }
-        return self.model.in_chunks(judge or self.judge, Rows(**spread | vars(images)))
+        repeated = row.map(lambda column: column.expand(len(images.x), *column.shape[1:]))
+        goal = {each.name: getattr(images, each.name) for each in fields(Goal)}
+        rows = replace(repeated, x=images.x, index=images.index, **goal)
+        return joined(self.model.in_chunks(partial(judge, self) if judge else self.judge, rows))
 
-    def measure(self, rows: Rows, delta: Tensor, judge: Any = None) -> Rows:
-        rows = Rows(**vars(rows) | {"delta": delta})
+    def measure(self, rows: Rows, delta: Tensor, judge: Judge | None = None) -> Outcome:
+        rows = replace(rows, delta=delta)
         means = [self.mean_outcome(rows[row : row + 1], judge) for row in range(len(delta))]
-        outcome = Rows(**{name: torch.stack([mean[name] for mean in means]) for name in means[0]})
+        outcome = Outcome(
+            **{name: torch.stack([each[name] for each in means]) for name in means[0]}
+        )
         outcome.met, outcome.delta = outcome.met - self.fooling_rate + 1e-6, delta
         return outcome
 
-    def mean_outcome(self, row: Rows, judge: Any) -> dict[str, Tensor]:
+    def mean_outcome(self, row: Rows, judge: Judge | None) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}
         count = 0
         for images in self.feed.batches(self):
@@ -316,10 +622,10 @@ class SharedProblem(Problem):
             count += len(images.index)
         return {name: column / count for name, column in sums.items()}
 
-    def sum_outcome(self, row: Rows, images: Rows, judge: Any) -> dict[str, Tensor]:
+    def sum_outcome(self, row: Rows, images: Rows, judge: Judge | None) -> dict[str, Tensor]:
         outcome = self.measure_images(row, images, judge)
         outcome.met = (outcome.met > 0).float()
-        return {name: column.sum(0) for name, column in vars(outcome).items()}
+        return {name: column.sum(0) for name, column in outcome.columns().items()}
 
     def book(self, passes: int) -> None:
         self.model.queries += passes
@@ -331,8 +637,7 @@ class SharedProblem(Problem):
                 self.feed.advance(self)
                 yield
 
-        low, high = self.space.bounds(self.x[:1].to(self.model.like.device).float())
-        row = Rows(low=low, high=high)
+        row = Rows(ball=self.ball_around(self.x[:1].to(self.model.like.device).float()))
         # Book two passes for each image's target and final score, so that a limit leaves them.
         self.book(2)
         row.delta = self.search(row, fed).delta
@@ -341,8 +646,79 @@ class SharedProblem(Problem):
         with suppress(BudgetSpent):
             for images in WholeSet().batches(self):
                 success[images.index] = self.measure_images(row, images).met > 0
-        counts = self.model.queries.cpu(), self.model.passes.cpu()
-        return SharedResult(row.delta, success.cpu(), *counts, self.space, self.x)
+        return SharedResult(
+            delta=row.delta,
+            success=success.cpu(),
+            queries=self.model.queries.cpu(),
+            passes=self.model.passes.cpu(),
+            space=self.space,
+            x=self.x,
+        )
+
+
+def normalised_weights(weight: Tensor) -> Tensor:
+    """Weights that add up to one in each image, or to zero where there are none."""
+    return weight / weight.sum((1, 2), keepdim=True).clamp(min=1e-12)
+
+
+def towards(labels: Tensor, weight: Tensor) -> Goal:
+    return Goal(labels=labels, sign=-weight.new_ones(len(labels), 1, 1), weight=weight)
+
+
+def edited_goal(labels: Tensor, edited: Tensor, focus: float) -> Goal:
+    """Towards an edited prediction. However few the edited pixels are, they weigh `focus`."""
+    weight = normalised_weights(
+        focus * normalised_weights(edited) + (1 - focus) * normalised_weights(~edited)
+    )
+    return replace(towards(labels, weight), edited=edited)
+
+
+def nearest_label(labels: Tensor, source: Tensor, wanted: Tensor) -> Tensor:
+    """One (H, W) map, with each `wanted` pixel given the label of the nearest `source` pixel."""
+    height, width = labels.shape
+    far = 2 * (height + width)
+    row = torch.arange(height, device=labels.device, dtype=torch.int32)[:, None]
+    column = torch.arange(width, device=labels.device, dtype=torch.int32)
+    # Euclidean distance separates: first the nearest source in each column, then the best column.
+    above = torch.where(source, row, -far).cummax(0).values
+    below = torch.where(source, row, far).flip(0).cummin(0).values.flip(0)
+    nearest_row = torch.where(row - above <= below - row, above, below)
+    vertical = (nearest_row - row).float().square()
+    filled = labels.clone()
+    for pixels in (wanted & source.any()).nonzero().split(4096):
+        i, j = pixels.T
+        best = (vertical[i] + (column - j[:, None]).square()).min(1).indices
+        filled[i, j] = labels[nearest_row[i, best], best]
+    return filled
+
+
+def among(labels: Tensor, classes: Sequence[int]) -> Tensor:
+    return torch.isin(labels, labels.new_tensor(classes))
+
+
+def remove_regions(
+    problem: Problem, rows: Rows, *, remove: Sequence[int], focus: float = 0.5
+) -> Goal:
+    """Towards the prediction with some classes painted over by the nearest other class."""
+    before = problem.predict(rows)
+    gone = among(before, remove)
+    filled = torch.stack(list(map(nearest_label, before, ~gone, gone)))
+    # An image that shows nothing else has no neighbour to fill from.
+    other = min(set(range(len(remove) + 1)) - set(remove))
+    return edited_goal(filled.masked_fill(among(filled, remove), other), gone, focus)
+
+
+def pixels_met(scores: Tensor, rows: Rows, *, share: float = 0.9) -> Tensor:
+    """Above zero once more than `share` of the pixels, by weight, meet the goal."""
+    top = scores.max(1)
+    hit = ((top.indices == rows.labels) == (rows.sign < 0)) & top.values.isfinite()
+    lost = (rows.weight * ~hit).sum((1, 2))
+    return torch.where(rows.weight.flatten(1).any(1), 1 - lost / (1 - share), -1)
+
+
+def keep_last(problem: Problem, rows: Rows, outcome: Outcome) -> None:
+    """Keep the latest point: one success says little about other images, views or models."""
+    rows.best, rows.met = outcome.delta, outcome.met
 
 
 Reader = Callable[[Any, Tensor], Tensor]
@@ -408,91 +784,6 @@ class ClassScores:
         return torch.cat([0 * logits, logits], 1)
 
 
-def among(labels: Tensor, classes: Sequence[int]) -> Tensor:
-    return torch.isin(labels, labels.new_tensor(classes))
-
-
-def nearest_label(labels: Tensor, source: Tensor, wanted: Tensor) -> Tensor:
-    """One (H, W) map, with each `wanted` pixel given the label of the nearest `source` pixel."""
-    height, width = labels.shape
-    far = 2 * (height + width)
-    row = torch.arange(height, device=labels.device, dtype=torch.int32)[:, None]
-    column = torch.arange(width, device=labels.device, dtype=torch.int32)
-    # Euclidean distance separates: first the nearest source in each column, then the best column.
-    above = torch.where(source, row, -far).cummax(0).values
-    below = torch.where(source, row, far).flip(0).cummin(0).values.flip(0)
-    nearest_row = torch.where(row - above <= below - row, above, below)
-    vertical = (nearest_row - row).float().square()
-    filled = labels.clone()
-    for pixels in (wanted & source.any()).nonzero().split(4096):
-        i, j = pixels.T
-        best = (vertical[i] + (column - j[:, None]).square()).min(1).indices
-        filled[i, j] = labels[nearest_row[i, best], best]
-    return filled
-
-
-def shares(weight: Tensor) -> Tensor:
-    """Weights that add up to one in each image, or to zero where there are none."""
-    return weight / weight.sum((1, 2), keepdim=True).clamp(min=1e-12)
-
-
-def towards(labels: Tensor, weight: Tensor) -> Rows:
-    return Rows(labels=labels, sign=-weight.new_ones(len(labels), 1, 1), weight=weight)
-
-
-def editing(labels: Tensor, edited: Tensor, focus: float) -> Rows:
-    """Towards an edited prediction. However few the edited pixels are, they weigh `focus`."""
-    weight = shares(focus * shares(edited) + (1 - focus) * shares(~edited))
-    return Rows(**vars(towards(labels, weight)), edited=edited)
-
-
-def remove_regions(
-    problem: Problem, rows: Rows, *, remove: Sequence[int], focus: float = 0.5
-) -> Rows:
-    """Towards the prediction with some classes painted over by the nearest other class."""
-    before = problem.predict(rows)
-    gone = among(before, remove)
-    filled = torch.stack(list(map(nearest_label, before, ~gone, gone)))
-    # An image that shows nothing else has no neighbour to fill from.
-    other = min(set(range(len(remove) + 1)) - set(remove))
-    return editing(filled.masked_fill(among(filled, remove), other), gone, focus)
-
-
-def specificity(problem: Problem, rows: Rows, images: Tensor) -> Rows:
-    scores = problem.model(images, rows.index)
-    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
-    return Rows(loss=loss, met=problem.criterion(scores.detach(), rows))
-
-
-def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-    labels = rows.labels[:, None]
-    return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
-
-
-def log_odds(scores: Tensor, rows: Rows) -> Tensor:
-    """Its gradient points where that of cross-entropy does, but never vanishes."""
-    own, rivals = own_and_rivals(scores, rows)
-    return rows.sign * (own - rivals.logsumexp(1))
-
-
-def hellinger(scores: Tensor, rows: Rows) -> Tensor:
-    """2 - 2 sqrt(p) for the probability p of the goal: flat where it is won or hopeless."""
-    return 2 - 2 * (functional.logsigmoid(-log_odds(scores, rows)) / 2).exp()
-
-
-def pixels_met(scores: Tensor, rows: Rows, *, share: float = 0.9) -> Tensor:
-    """Above zero once more than `share` of the pixels, by weight, meet the goal."""
-    top = scores.max(1)
-    hit = ((top.indices == rows.labels) == (rows.sign < 0)) & top.values.isfinite()
-    lost = (rows.weight * ~hit).sum((1, 2))
-    return torch.where(rows.weight.flatten(1).any(1), 1 - lost / (1 - share), -1)
-
-
-def keep_last(problem: Problem, rows: Rows, outcome: Rows) -> None:
-    """Keep the latest point: one success says little about other images, views or models."""
-    rows.best, rows.met = outcome.delta, outcome.met
-
-
 class Jittered:
     """Mirrors and shifts the scenes under the perturbation, so that it cannot memorise them."""
 
@@ -516,10 +807,9 @@ class Jittered:
 
     def batches(self, problem: Problem) -> Iterator[Rows]:
         for images in self.feed.batches(problem):
-            following = ["x"] if hasattr(images, "fixed") else ["x", "labels", "weight", "sign"]
-            yield Rows(
-                **vars(images) | {name: self.moved(vars(images)[name]) for name in following}
-            )
+            following = ["x"] if images.is_fixed else ["x", "labels", "weight", "sign"]
+            moved: dict[str, Any] = {name: self.moved(getattr(images, name)) for name in following}
+            yield replace(images, **moved)
 
 
 class Minibatches:
@@ -543,7 +833,7 @@ class Minibatches:
         yield self.current
 
 
-class Pooled(Minibatches):
+class EditBalanced(Minibatches):
     """For goals that edit a small class: every edited pixel of the set weighs the same.
 
     Half of the steps draw images by how many such pixels they have.
@@ -564,157 +854,79 @@ class Pooled(Minibatches):
         edited = images.edited.float()
         self.edited.update(zip(images.index.tolist(), edited.mean((1, 2)).tolist(), strict=True))
         mean_share = max(sum(self.edited.values()) / len(self.edited), 1e-6)
-        images.weight = shares(1 + edited * max(self.emphasis / mean_share - 1, 0))
+        images.weight = normalised_weights(1 + edited * max(self.emphasis / mean_share - 1, 0))
         return images
+
+
+@record
+class Moments(Table):
+    """Adam's running means of the gradient and of its square."""
+
+    mean: Tensor
+    variance: Tensor
+    beta1: float = 0.9
+    beta2: float = 0.999
+    count: int = 0
+
+    def update(self, gradient: Tensor, floor: float = 1e-12) -> tuple[Tensor, float]:
+        """The step is the mean divided by both results: a deviation, and the mean's bias."""
+        self.count += 1
+        self.mean.lerp_(gradient, 1 - self.beta1)
+        self.variance.lerp_(gradient.square(), 1 - self.beta2)
+        deviation = (self.variance / (1 - self.beta2**self.count)).sqrt_().add_(floor)
+        return deviation, 1 - self.beta1**self.count
+
+
+@record
+class Latent(Table):
+    point: Tensor
+    reach: Tensor  # how far each value can go if all go equally far
+
+
+def per_row(values: Tensor) -> Tensor:
+    """One number for each row, shaped to scale a perturbation."""
+    return values.view(-1, 1, 1, 1)
 
 
 def total(values: Tensor) -> Tensor:
     return values.sum((1, 2, 3), keepdim=True)
 
 
+TINY = 1e-37  # the least divisor: near the smallest normal float32
+
+
 def unit(vector: Tensor) -> Tensor:
     """Of Euclidean length one, even where the squares would overflow or underflow."""
-    vector = vector / vector.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-37)
+    vector = vector / vector.abs().amax((1, 2, 3), keepdim=True).clamp(min=TINY)
     return vector / total(vector.square()).sqrt().clamp(min=1)
 
 
-def latent_adam(
-    problem: Problem,
-    rows: Rows,
-    *,
-    start: Callable[[Problem, Rows], Tensor],
-    estimator: Estimator,
-    steps: int = 1000,
-    step: float = 0.5,
-    overshoot: float = 2.0,
-    inertia: float = 0.9,
-) -> Iterator[None]:
-    """Adam on a point that may lie beyond the ball, whose projection is the perturbation.
-
-    A value that many gradients have pushed to the rim stays there when a single one disagrees.
-    """
-    project = problem.distance.project
-    rows.latent = start(problem, rows)
-    rows.mean, rows.variance = torch.zeros_like(rows.latent), torch.zeros_like(rows.latent)
-    # How far each value can go if all go equally far.
-    rows.reach = rows.radius / problem.distance.size(torch.ones_like(rows.low), rows).view(
-        -1, 1, 1, 1
-    )
-    for count, progress in enumerate(problem.model.schedule(steps), 1):
-        rows.delta = project(rows.latent, rows)
-        gradient = unit(problem.evaluate(rows, rows.delta, estimator).gradient)
-        rows.mean.lerp_(gradient, 1 - inertia)
-        rows.variance.lerp_(gradient.square_(), 0.01)
-        spread = (rows.variance / (1 - 0.99**count)).sqrt_().add_(1e-12)
-        length = step * math.cos(progress * math.pi / 2) ** 2 / (1 - inertia**count)
-        moved = rows.latent - length * rows.reach * rows.mean / spread
-        rows.latent = overshoot * project(moved / overshoot, rows)
-        yield
-    problem.evaluate(rows, project(rows.latent, rows))
+Start = Callable[["Problem", Rows], Tensor]
+HUGE = 1e9  # stands in for an infinite value, and leaves room to add and to square
 
 
-def clean_start(problem: Problem, rows: Rows) -> Tensor:
-    return torch.zeros_like(rows.low)
+def forked_rng() -> AbstractContextManager[None]:
+    """Restores the random state of the CPU and of every accelerator at its end."""
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
+    devices = range(torch.accelerator.device_count())
+    return torch.random.fork_rng(devices, device_type=accelerator.type)
 
 
-def differentiate(problem: Problem, rows: Rows) -> Rows:
-    with torch.enable_grad():
-        rows.delta = rows.delta.detach().requires_grad_()
-        outcome = problem.judge(rows)
-        (gradient,) = torch.autograd.grad(outcome.loss.sum(), rows.delta)
-    return Rows(
-        loss=outcome.loss.detach(), met=outcome.met, gradient=gradient.nan_to_num(0, 1e9, -1e9)
-    )
+@contextmanager
+def borrowed(seed: int, *networks: Any) -> Iterator[None]:
+    """Run in eval mode under a private seed, then leave modes and random state as they were."""
+    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
+    modes = {module: module.training for module in modules}
+    with forked_rng():
+        try:
+            torch.manual_seed(int(seed) % 2**64)
+            for module in modes:
+                module.training = False
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
 
-def balanced_backprop(problem: Problem, rows: Rows, delta: Tensor) -> Rows:
-    """Each image's gradient has length one, so that no image outvotes the others."""
-
-    def normalised(rows: Rows) -> Rows:
-        outcome = differentiate(problem, rows)
-        outcome.gradient = unit(outcome.gradient)
-        return outcome
-
-    return problem.measure(rows, delta, normalised)
-
-
-def main(attack: Callable[..., Any]) -> None:
-    parser = argparse.ArgumentParser(description="Attack the (x, y) that torch.save put in DATA.")
-    for name in "--model", "--data", "--out":
-        parser.add_argument(name, required=True, help="module:factory" * (name == "--model"))
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
-    model = pkgutil.resolve_name(args.model)().to(args.device)
-    result = attack(model, *torch.load(args.data, map_location="cpu", weights_only=True))
-    torch.save(result.adversarial, args.out)
-    print(f"The goal is met on {result.success.sum()} of {len(result.success)} images.")
-
-
-def attack(
-    model: Any,
-    x: Any,  # a tensor, or anything with a length that a slice or indices turn into one
-    y: Any = None,
-    *,
-    seed: int = 0,
-    remove: Sequence[int] = (9,),  # the classes that are to vanish
-    eps: float = 10 / 255,  # the bound on the distance; images are in [0, 1]
-    steps: int = 1000,  # of the optimiser
-    step: float = 0.5,  # the step size, as a share of eps
-    overshoot: float = 2.0,  # how many radii the latent point may go
-    inertia: float = 0.9,  # the decay of Adam's mean
-    batch_size: int = 0,  # images in one pass; 0 chooses by their size
-    focus: float = 0.5,  # the weight of the edited pixels, against the rest
-    share: float = 0.9,  # of the pixels, by weight, that success takes
-    tile: int = 64,  # the side of the tile in pixels
-    minibatch: int = 1,  # images in one step
-    emphasis: float = 0.1,  # the weight of all edited pixels, against 1 for the rest
-    jitter: float = 0.1,  # the largest shift, as a share of the image
-    fooling_rate: float = 0.8,  # the share of images on which the goal must be met
-) -> SharedResult:
-    """Fit one perturbation on x. The result's `apply` puts it on other images."""
-    with borrowed(seed, model):
-        problem = SharedProblem(
-            x=x,
-            y=y,
-            model=Model(
-                network=model,
-                x=x,
-                reader=partial(upsampled, reader=ClassScores()),
-                batch_size=batch_size,
-            ),
-            target=partial(remove_regions, remove=remove, focus=focus),
-            objective=specificity,
-            loss=hellinger,
-            criterion=partial(pixels_met, share=share),
-            space=Strips(tile=tile),
-            distance=Linf(),
-            keeper=keep_last,
-            eps=eps,
-            feed=Jittered(feed=Pooled(minibatch=minibatch, emphasis=emphasis), jitter=jitter),
-            fooling_rate=fooling_rate,
-        )
-        optimizer = partial(
-            latent_adam,
-            start=clean_start,
-            estimator=balanced_backprop,
-            steps=steps,
-            step=step,
-            overshoot=overshoot,
-            inertia=inertia,
-        )
-        return problem.solve(optimizer)
-
-
-def apply(
-    x: Tensor,
-    delta: Tensor,
-    *,
-    tile: int = 64,  # the side of the tile in pixels
-) -> Tensor:
-    """Put the `delta` of an earlier result on other images."""
-    space = Strips(tile=tile)
-    return space.render(x.float(), delta.to(x.device).expand(len(x), -1, -1, -1))
-
-
-if __name__ == "__main__":
-    main(attack)
+# As generated, the lines above had the checksum 30fc79b5e6f99ed4

@@ -4,56 +4,196 @@ Threat model: classification; untargeted; individual; lp (eps 8/255, norm linf);
     (queries 1000); surrogate-data known; digital
 Strategy: victim-model; surrogate-data used; evolution-sampling
 Objective: minimise, for each image x: soft_margin(F(x'), y), subject to size(d) <= eps
-    where x' = x + d in [0, 1] and size(d) = ||d||_inf
-    and y = the true label, to be left
+    where x' = x + d in [0, 1] and size(d) = ||d||_inf and y = the true label, to be left
 Source: Andriushchenko et al. 2019, Square Attack: a query-efficient black-box adversarial attack
     via random search, arXiv:1912.00049
 Differs: Under L1 and L2 it adds a bump, mostly with one peak, and projects onto ball and box
     together, instead of emptying a second square.
-Parameters: queries=1000, eps=8/255, coverage=0.8, steps=1000, batch_size=0, passes=math.inf,
-    early_exit=True
-Generated; do not edit. To regenerate: advgen generate '
+Parameters: eps=8/255, queries=1000, coverage=0.8, steps=1000, early_exit=True, batch_size=0,
+    passes=math.inf
+This file is yours to edit. To regenerate: advgen generate '
     {model-knowledge: {query-limited: {queries: 1000}}, attack: square}'
 """
 
-import argparse
+from __future__ import annotations
+
 import bisect
 import math
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self, TypeVar, dataclass_transform
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
-def forked_rng() -> AbstractContextManager[None]:
-    """Restores the random state of the CPU and of every accelerator at its end."""
-    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
-    devices = range(torch.accelerator.device_count())
-    return torch.random.fork_rng(devices, device_type=accelerator.type)
+def attack(
+    model: Any,
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    seed: int = 0,
+    eps: float = 8 / 255,  # the bound on the distance; images are in [0, 1]
+    queries: float = 1000,  # the limit on forward passes, for each image
+    coverage: float = 0.8,  # the share of the image that the first squares cover
+    steps: int = 1000,  # of the optimiser
+    early_exit: bool = True,  # stop on an image once the goal is met
+    batch_size: int = 0,  # images in one pass; 0 chooses by their size
+    passes: float = math.inf,  # the limit on forward plus backward passes, for each image
+) -> Result:  # for each image: adversarial, delta, success, queries and passes
+    with borrowed(seed, model):
+        problem = Problem(
+            x=x,
+            y=y,
+            eps=eps,
+            target=untargeted,
+            objective=weighted_loss,
+            loss=soft_margin,
+            criterion=label_met,
+            space=Additive(),
+            distance=Linf(),
+            keeper=partial(keep_strongest, early_exit=early_exit),
+            model=LimitedModel(
+                network=model,
+                x=x,
+                reader=ClassScores(),
+                batch_size=batch_size,
+                queries=queries,
+                passes=passes,
+            ),
+        )
+        optimizer = partial(
+            until_spent,
+            optimizer=partial(random_search, proposal=Squares(coverage=coverage), steps=steps),
+        )
+        return problem.solve(optimizer)
 
 
-@contextmanager
-def borrowed(seed: int, *networks: Any) -> Iterator[None]:
-    """Run in eval mode under a private seed, then leave modes and random state as they were."""
-    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
-    modes = {module: module.training for module in modules}
-    with forked_rng():
-        try:
-            torch.manual_seed(int(seed) % 2**64)
-            for module in modes:
-                module.training = False
-            with torch.inference_mode(False), torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+def until_spent(problem: Problem, rows: Rows, *, optimizer: Optimizer) -> Iterator[None]:
+    """End the search, with the best point so far, when the model refuses another pass."""
+    with suppress(BudgetSpent):
+        yield from optimizer(problem, rows)
+
+
+def random_search(
+    problem: Problem, rows: Rows, *, proposal: Proposal, steps: int = 5000
+) -> Iterator[None]:
+    """Try a random variation, and keep it unless it raises the loss."""
+    rows.delta = proposal.first(problem, rows)
+    rows.loss = problem.evaluate(rows, rows.delta).loss.nan_to_num(math.inf)
+    yield
+    for progress in problem.model.schedule(steps):
+        stale = rows.loss.isnan()  # a change of the ball has moved the point, so measure it again
+        candidate = choose(stale, rows.delta, proposal.mutate(problem, rows, progress))
+        loss = problem.evaluate(rows, candidate).loss.nan_to_num(math.inf)
+        better = stale | (loss <= rows.loss)
+        rows.delta, rows.loss = (
+            choose(better, candidate, rows.delta),
+            choose(better, loss, rows.loss),
+        )
+        yield
+
+
+class Squares:
+    """Vertical stripes, then squares of one colour, always at the full size of the Linf ball."""
+
+    def __init__(self, *, coverage: float = 0.8) -> None:
+        self.coverage = coverage
+
+    def first(self, problem: Problem, rows: Rows) -> Tensor:
+        count, channels, _, width = rows.low.shape
+        stripes = rows.radius * random_signs(rows.low, count, channels, 1, width)
+        return stripes.clamp(rows.low, rows.high)
+
+    def mutate(self, problem: Problem, rows: Rows, progress: float) -> Tensor:
+        window = random_window(rows, square_side(rows.delta, self.coverage, progress))
+        low, high, old = (t.flatten(2).gather(2, window) for t in (rows.low, rows.high, rows.delta))
+        colour = rows.radius[..., 0] * random_signs(old, *old.shape[:2], 1)
+        # A square that changes nothing would waste a query.
+        unchanged = (colour.clamp(low, high) == old).flatten(1).all(1)
+        new = choose(unchanged, -colour, colour).clamp(low, high)
+        return rows.delta.flatten(2).scatter(2, window, new).view(rows.delta.shape)
+
+
+def square_side(delta: Tensor, coverage: float, progress: float) -> int:
+    """The side of a square whose area starts at `coverage` and is halved nine times."""
+    halvings = bisect.bisect([0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8], progress)
+    side = round(math.sqrt(coverage / 2**halvings * delta[0, 0].numel()))
+    return max(1, min(side, *delta.shape[2:]))
+
+
+def random_window(rows: Rows, side: int) -> Tensor:
+    """For each row and channel, the flat pixel indices of one square: (N, C, side * side)."""
+    count, channels, height, width = rows.low.shape
+    span = torch.arange(side, device=rows.low.device)
+    top = torch.randint(height - side + 1, (count, 16), device=span.device)
+    corners = top * width + torch.randint_like(top, width - side + 1)
+    # Of several squares take one whose middle can change, or a small mask would waste most queries.
+    middles = corners + side // 2 * (width + 1)
+    low, high = (bound[:, 0].flatten(1).gather(1, middles) for bound in (rows.low, rows.high))
+    corner = corners.gather(1, (high > low).byte().argmax(1, keepdim=True))
+    return (corner[:, None] + (span[:, None] * width + span).flatten()).expand(-1, channels, -1)
+
+
+def weighted_loss(problem: Problem, rows: Rows, images: Tensor) -> Outcome:
+    scores = problem.model(images, rows.index)
+    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
+    return Outcome(loss=loss, met=problem.criterion(scores.detach(), rows))
+
+
+def soft_margin(scores: Tensor, rows: Rows) -> Tensor:
+    """The margin to leave a label, and cross-entropy to reach one, squashed into (-1, 0).
+
+    A margin is a poor guide to a target: it rewards pushing down one rival while the next rises.
+    Squashing keeps the order for one label; among many, it favours those that are about to flip.
+    """
+    gap = margin(scores, rows).where(rows.sign > 0, log_odds(scores, rows))
+    return -1 / (1 + functional.softplus(gap))
+
+
+def log_odds(scores: Tensor, rows: Rows) -> Tensor:
+    """Its gradient points where that of cross-entropy does, but never vanishes."""
+    own, rivals = own_and_rivals(scores, rows)
+    return rows.sign * (own - rivals.logsumexp(1))
+
+
+def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    labels = rows.labels[:, None]
+    return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
+
+
+def margin(scores: Tensor, rows: Rows) -> Tensor:
+    """How far the scores are from the goal; negative once it is met."""
+    own, rivals = own_and_rivals(scores, rows)
+    return rows.sign * (own - rivals.amax(1))
+
+
+class Linf:
+    def size(self, delta: Tensor, ball: Ball) -> Tensor:
+        return delta.abs().amax((1, 2, 3))
+
+    def project(self, delta: Tensor, ball: Ball) -> Tensor:
+        return delta.minimum(ball.radius).maximum(-ball.radius).clamp_(ball.low, ball.high)
+
+    def steepest(self, gradient: Tensor, delta: Tensor, ball: Ball) -> Tensor:
+        return gradient.sign().neg_()
+
+
+class Additive:
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return -x, 1 - x
+
+    def render(self, x: Tensor, delta: Tensor) -> Tensor:
+        return x + delta
+
+
+# --------------------------------------------------------------------------------------------------
+# The harness: goals, records, the count of passes, and the loop that drops finished images.
+# --------------------------------------------------------------------------------------------------
 
 
 def plain_number(name: str, value: Any) -> float:
@@ -67,147 +207,346 @@ def plain_number(name: str, value: Any) -> float:
     return number
 
 
-class Rows(SimpleNamespace):
-    """A table of tensors, with one row for each perturbation that is being searched for."""
+UNSET: Any = None  # a column that has no values yet
+Kind = TypeVar("Kind")
 
-    def __getitem__(self, which: Any) -> "Rows":
-        return Rows(**{name: column[which] for name, column in vars(self).items()})
+
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(field,))
+def record(cls: type[Kind]) -> type[Kind]:
+    """A dataclass with keyword fields. It works in a module that `sys.modules` does not list."""
+    cls.__annotations__ = dict.fromkeys(cls.__annotations__, Any)
+    return dataclass(eq=False, kw_only=True)(cls)
+
+
+@record
+class Table:
+    """A record whose tensors are columns: their first axis runs over the rows."""
+
+    def columns(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """A copy in which every column is changed, also those of the tables inside it."""
+        changed: dict[str, Any] = {
+            name: change(value) if isinstance(value, Tensor) else value.map(change)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor | Table)
+        }
+        return replace(self, **changed)
+
+    def __getitem__(self, which: Any) -> Self:
+        return self.map(lambda column: column[which])
+
+
+@record
+class Ball(Table):
+    """The admissible perturbations: no larger than `radius`, and between `low` and `high`."""
+
+    radius: Tensor  # (N, 1, 1, 1)
+    low: Tensor
+    high: Tensor
+
+    def resized(self, radius: Tensor) -> Ball:
+        return Ball(radius=radius, low=self.low, high=self.high)
+
+
+@record
+class Goal(Table):
+    """What a target asks of each image. A class label is a label map of one pixel."""
+
+    labels: Tensor = UNSET
+    sign: Tensor = UNSET  # 1 to leave the label, and -1 to reach it
+    weight: Tensor = UNSET  # of each pixel in the loss
+    edited: Tensor = UNSET  # where the labels differ from the prediction that they were made from
+    is_fixed: bool = False  # whether the labels stay where they are if the scene moves
+
+
+State = TypeVar("State", bound=Table)
+
+
+@record
+class Rows(Goal):
+    """The columns that blocks share. A copy, or some of the rows, starts with no block's state."""
+
+    x: Tensor = UNSET  # the clean images
+    index: Tensor = UNSET  # of each image in the attack's input
+    ball: Ball = UNSET  # only `within` changes it
+
+    # The search.
+    slot: Tensor = UNSET  # the place that each row had when the search began
+    delta: Tensor = UNSET  # the current point
+    loss: Tensor = UNSET  # at `delta`, if the optimiser compares losses; NaN once it is outdated
+
+    # The best point so far, as the problem's keeper sees it.
+    best: Tensor = UNSET
+    met: Tensor = UNSET  # the criterion at `best`
+    smallest: Tensor = UNSET  # the size of the smallest success
+    lowest: Tensor = UNSET  # the lowest loss
+    done: Tensor = UNSET  # these rows are dropped after the current step
+
+    # What an optimiser tells the objective and the loss.
+    rival: Tensor = UNSET  # the one class to compete with
+    progress: float = 0.0  # from 0 to 1 during a run
+    penalty_scale: Tensor | float = 1.0
+    alarm_scale: float = 1.0
+    has_fixed_view: bool = False  # whether all rows get the same draw of the camera
+    payload: Tensor = UNSET  # whatever a judge needs that is split into chunks with the rows
+
+    tracked: WeakSet[Table] = field(default_factory=WeakSet, init=False)
+    states: dict[object, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def radius(self) -> Tensor:
+        return self.ball.radius
+
+    @property
+    def low(self) -> Tensor:
+        return self.ball.low
+
+    @property
+    def high(self) -> Tensor:
+        return self.ball.high
+
+    def track(self, state: State) -> State:
+        """For as long as the caller holds this table, it loses the rows that are dropped."""
+        self.tracked.add(state)
+        return state
+
+    def state_of(self, block: object, initial: Callable[[], State]) -> State:
+        """What a block remembers from one call to the next, until a new run begins."""
+        if block not in self.states:
+            self.states[block] = self.track(initial())
+        state: State = self.states[block]
+        return state
+
+    @contextmanager
+    def within(self, radius: Tensor) -> Iterator[Ball]:
+        """Hand another ball to the blocks that run inside. Only the caller may resize it."""
+        outer, self.ball = self.track(self.ball), self.ball.resized(radius)
+        try:
+            yield self.ball
+        finally:
+            self.ball = outer
+
+    def keep_only(self, kept: Tensor) -> None:
+        for table in {self, self.ball, *self.tracked}:
+            vars(table).update({name: column[kept] for name, column in table.columns().items()})
+
+
+CPU_BATCH_PIXELS = 2**19  # in one pass, unless `batch_size` says otherwise
+ACCELERATOR_BATCH_PIXELS = 2**23
 
 
 class Model:
     """The only path to the network: it counts passes and splits the work to fit in memory."""
 
+    max_queries = max_passes = math.inf  # for each image
+
     def __init__(self, network: Any, x: Any, *, reader: Any, batch_size: int = 0) -> None:
         like = next(network.parameters(), x[:1]) if isinstance(network, nn.Module) else x[:1]
         self.network, self.reader, self.like = network, reader, like.new_empty(0)
-        self.batch_size = batch_size or 1 + 2 ** (19 if like.is_cpu else 23) // x[0][0].numel()
+        pixels = CPU_BATCH_PIXELS if like.is_cpu else ACCELERATOR_BATCH_PIXELS
+        self.batch_size = int(
+            plain_number("batch_size", batch_size) or 1 + pixels // x[0][0].numel()
+        )
         self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
         self.outputs = 0  # the number of scores for a pixel, once the network has been asked
 
     def __call__(self, images: Tensor, index: Tensor) -> Tensor:
-        scores = self.reader(self.network, images.to(self.like, copy=True))
-        self.outputs = scores.shape[1]
-        self.queries.index_add_(0, index, torch.ones_like(index))
-        self.passes.index_add_(0, index, torch.ones_like(index), alpha=1 + images.requires_grad)
+        scores: Tensor = self.reader(self.network, images.to(self.like, copy=True))
+        self.outputs, ones = scores.shape[1], torch.ones_like(index)
+        self.queries.index_add_(0, index, ones)
+        self.passes.index_add_(0, index, ones, alpha=1 + images.requires_grad)
         return scores
 
-    def in_chunks(self, work: Callable[[Rows], Rows], rows: Rows) -> Rows:
-        parts, start = [], 0
-        while start < len(rows.index):
+    def in_chunks(self, work: Callable[[Rows], Kind], rows: Rows) -> list[Kind]:
+        """The results of some work on one batch after another. Batches shrink to fit in memory."""
+        parts, start, count = [], 0, len(rows.index)
+        while start < count:
             try:
-                parts.append(vars(work(rows[start : start + self.batch_size])))
-                start += self.batch_size
+                size = self.batch_size
+                parts.append(work(rows if size >= count else rows[start : start + size]))
+                start += size
             except torch.OutOfMemoryError:
-                self.batch_size = min(self.batch_size, len(rows.index)) // 2
+                self.batch_size = min(self.batch_size, count) // 2
                 if not self.batch_size:
                     raise
-        return Rows(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        return parts
+
+    def read(self, rows: Rows, summary: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+        """The scores for the images `rows.x`, or a summary of them."""
+        return torch.cat(self.in_chunks(lambda some: summary(self(some.x, some.index)), rows))
+
+    def left(self) -> float:
+        """What the image that has spent the most can still spend."""
+        return math.inf
 
     def schedule(self, steps: int) -> Iterator[float]:
         """An optimiser's progress, from 0 towards 1, at each of its steps."""
         return (step / steps for step in range(int(steps)))
 
 
-class Additive:
-    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return -x, 1 - x
+@record
+class Result(Table):
+    """What an attack found for each image, and what that cost."""
 
-    def render(self, x: Tensor, delta: Tensor) -> Tensor:
-        return x + delta
+    adversarial: Tensor
+    delta: Tensor
+    success: Tensor
+    queries: Tensor  # forward passes
+    passes: Tensor  # forward and backward passes
 
 
-class Linf:
-    def size(self, delta: Tensor, rows: Rows) -> Tensor:
-        return delta.abs().amax((1, 2, 3))
+@record
+class Outcome(Table):
+    """What was measured at the perturbation `delta`."""
 
-    def project(self, delta: Tensor, rows: Rows) -> Tensor:
-        return delta.minimum(rows.radius).maximum(-rows.radius).clamp_(rows.low, rows.high)
+    loss: Tensor = UNSET
+    met: Tensor = UNSET  # above 0 the goal is met; at 1 nothing is left to gain
+    delta: Tensor = UNSET
+    gradient: Tensor = UNSET  # of the loss, if an estimator did the measuring
+    scores: Tensor = UNSET  # if the judge keeps them
 
-    def steepest(self, gradient: Tensor, delta: Tensor, rows: Rows) -> Tensor:
-        return gradient.sign().neg_()
+
+def joined(parts: list[Outcome]) -> Outcome:
+    if len(parts) == 1:
+        return parts[0]
+    columns = [part.columns() for part in parts]
+    return Outcome(**{name: torch.cat([each[name] for each in columns]) for name in columns[0]})
 
 
 Space = Additive
 Distance = Linf
 Loss = Callable[[Tensor, Rows], Tensor]
-Target = Callable[["Problem", Rows], Rows]
-Objective = Callable[["Problem", Rows, Tensor], Rows]
-Estimator = Callable[["Problem", Rows, Tensor], Rows]
-Keeper = Callable[["Problem", Rows, Rows], None]
+Target = Callable[["Problem", Rows], Goal]
+Objective = Callable[["Problem", Rows, Tensor], Outcome]
+Judge = Callable[["Problem", Rows], Outcome]
+Estimator = Callable[["Problem", Rows, Tensor], Outcome]
+Tracker = Callable[["Problem", Rows, Outcome], None]
 Optimizer = Callable[["Problem", Rows], Iterator[None]]
 
 
-@dataclass(kw_only=True)
+@record
 class Problem:
     """Individual scope: each image gets a perturbation of its own."""
 
     x: Any
     y: Any
-    model: Model
+    eps: float = math.inf
     target: Target
     objective: Objective
     loss: Loss
     criterion: Loss  # above 0 the goal is met; at 1 nothing is left to gain
     space: Space
     distance: Distance
-    keeper: Keeper
-    eps: float = math.inf
+    keeper: Tracker
+    model: Model
 
     def __post_init__(self) -> None:
         self.eps = plain_number("eps", self.eps)
 
     def load(self, index: Tensor) -> Rows:
-        """Some images, on the model's device, with the labels to aim at."""
+        """Some images, on the model's device, with their goals."""
         x = self.x[index].to(self.model.like.device, torch.float32)
         if x.ndim != 4 or not 0 <= x.min() <= x.max() <= 1:
             raise ValueError("x must be NCHW in [0, 1]: divide by 255, and normalise in the model")
         rows = Rows(x=x, index=index.to(x.device))
-        return Rows(**vars(rows), **vars(self.target(self, rows)))
+        return replace(rows, **vars(self.target(self, rows)))
+
+    def ball_around(self, x: Tensor) -> Ball:
+        low, high = self.space.bounds(x)
+        return Ball(radius=low.new_full((len(low), 1, 1, 1), self.eps), low=low, high=high)
 
     def predict(self, rows: Rows) -> Tensor:
-        return self.model.in_chunks(lambda r: Rows(y=self.model(r.x, r.index).max(1)[1]), rows).y
+        return self.model.read(rows, lambda scores: scores.max(1).indices)
 
-    def judge(self, rows: Rows) -> Rows:
+    def judge(self, rows: Rows) -> Outcome:
         return self.objective(self, rows, self.space.render(rows.x, rows.delta))
 
-    def measure(self, rows: Rows, delta: Tensor, judge: Any = None) -> Rows:
-        """The outcome (`loss`, `met`) of a perturbation."""
-        outcome = self.model.in_chunks(judge or self.judge, Rows(**vars(rows) | {"delta": delta}))
-        return Rows(**vars(outcome), delta=delta)
+    def measure(self, rows: Rows, delta: Tensor, judge: Judge | None = None) -> Outcome:
+        """The outcome of any perturbation. The judge gets as many rows as fit in memory."""
+        work = partial(judge, self) if judge else self.judge
+        outcome = joined(self.model.in_chunks(work, replace(rows, delta=delta)))
+        outcome.delta = delta
+        return outcome
 
-    def evaluate(self, rows: Rows, delta: Tensor, estimator: Estimator | None = None) -> Rows:
+    def evaluate(self, rows: Rows, delta: Tensor, estimator: Estimator | None = None) -> Outcome:
         """Measure an admissible perturbation, and keep it where it is the best so far."""
         outcome = estimator(self, rows, delta) if estimator else self.measure(rows, delta)
         self.keeper(self, rows, outcome)
         return outcome
 
-    def search(self, rows: Rows, optimizer: Optimizer) -> Rows:
-        """Each row's best point. Between two steps of the optimiser, finished rows are dropped."""
+    def search(self, rows: Rows, optimizer: Optimizer) -> Outcome:
+        """Each row's best `delta`, with its `met`. Finished rows are dropped between two steps."""
         rows.slot = torch.arange(len(rows.low), device=rows.low.device)
         rows.best, rows.done = torch.zeros_like(rows.low), rows.slot < 0
         rows.met = rows.low.new_full(rows.slot.shape, -math.inf)
-        rows.radius = torch.full_like(rows.met, self.eps).view(-1, 1, 1, 1)
-        delta, met = rows.best.clone(), rows.met.clone()
+        rows.loss = rows.smallest = rows.lowest = -rows.met
+        found = Outcome(delta=rows.best.clone(), met=rows.met.clone())
         for _ in optimizer(self, rows):
             if rows.done.any():
                 if rows.done.all():
                     break
-                delta[rows.slot], met[rows.slot] = rows.best, rows.met
-                vars(rows).update(vars(rows[(~rows.done).nonzero()[:, 0]]))
-        delta[rows.slot], met[rows.slot] = rows.best, rows.met
-        return Rows(delta=delta, success=met > 0)
+                found.delta[rows.slot], found.met[rows.slot] = rows.best, rows.met
+                rows.keep_only((~rows.done).nonzero()[:, 0])
+        found.delta[rows.slot], found.met[rows.slot] = rows.best, rows.met
+        return found
 
-    def solve(self, optimizer: Optimizer) -> Rows:
+    def solve(self, optimizer: Optimizer) -> Result:
         rows = self.load(torch.arange(len(self.x), device="cpu"))
-        x, (rows.low, rows.high) = rows.x, self.space.bounds(rows.x)
+        x, rows = rows.x, replace(rows, ball=self.ball_around(rows.x))
         found = self.search(rows, optimizer)
-        found.adversarial = self.space.render(x, found.delta)
-        found.queries, found.passes = self.model.queries, self.model.passes
-        return Rows(**{name: column.to(self.x.device) for name, column in vars(found).items()})
+        result = Result(
+            adversarial=self.space.render(x, found.delta),
+            delta=found.delta,
+            success=found.met > 0,
+            queries=self.model.queries,
+            passes=self.model.passes,
+        )
+        return result.map(lambda column: column.to(self.x.device))
+
+
+def given_or_predicted(problem: Problem, rows: Rows) -> Tensor:
+    """The true labels; without any, the clean prediction."""
+    y: Tensor = problem.predict(rows) if problem.y is None else problem.y[rows.index.cpu()]
+    return y.to(rows.index)
+
+
+def untargeted(problem: Problem, rows: Rows) -> Goal:
+    """Away from the true label; without one, away from the clean prediction."""
+    labels = given_or_predicted(problem, rows).reshape(len(rows.x), 1, 1)
+    ones = torch.ones_like(labels, dtype=torch.float32)
+    return Goal(labels=labels, sign=ones, weight=ones)
+
+
+ROUNDING = 1e-5  # the relative error of a score that a success has to survive
+
+
+def label_met(scores: Tensor, rows: Rows) -> Tensor:
+    """One where the label meets the goal by more than rounding could undo. NaN never does."""
+    own, rivals = own_and_rivals(scores, rows)
+    return (rows.sign * (own - rivals.amax(1)) < -ROUNDING * own.abs()).float().flatten()
+
+
+def choose(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Row by row: `new` where the condition holds, else `old`."""
+    return torch.where(condition.view(-1, *[1] * (old.ndim - 1)), new, old)
+
+
+def keep_strongest(
+    problem: Problem, rows: Rows, outcome: Outcome, *, early_exit: bool = True
+) -> None:
+    """Keep the latest point that meets the goal best; a row that meets all of it is finished."""
+    rows.best = choose(outcome.met >= rows.met, outcome.delta, rows.best)
+    rows.met = torch.maximum(rows.met, outcome.met)
+    rows.done = (rows.met >= 1) & early_exit
 
 
 class BudgetSpent(Exception):
     """The next call would pass the limit, so it was not made."""
+
+
+UNREACHABLE = 2**53  # a count that no run gets to
 
 
 def whole_limit(name: str, value: Any) -> float:
@@ -215,7 +554,7 @@ def whole_limit(name: str, value: Any) -> float:
     limit = plain_number(name, value)
     if limit < 1:
         raise ValueError(f"{name} must be at least 1, not {limit:g}")
-    return int(limit) if limit < 2**53 else math.inf
+    return int(limit) if limit < UNREACHABLE else math.inf
 
 
 Reader = Callable[[Any, Tensor], Tensor]
@@ -246,7 +585,6 @@ class LimitedModel(Model):
         return super().__call__(images, index)
 
     def left(self) -> float:
-        """What the image that has spent the most can still spend."""
         queries, passes = int(self.queries.max()), int(self.passes.max())
         return min(self.max_queries - queries, self.max_passes - passes)
 
@@ -313,192 +651,35 @@ class ClassScores:
         return torch.cat([0 * logits, logits], 1)
 
 
-def untargeted(problem: Problem, rows: Rows) -> Rows:
-    """Away from the true labels; without any, away from the clean prediction."""
-    y = problem.predict(rows) if problem.y is None else problem.y[rows.index.cpu()]
-    labels = y.to(rows.index).reshape(len(y), *(y.shape[-2:] if y.ndim > 2 else (1, 1)))
-    ones = torch.ones_like(labels, dtype=torch.float32)
-    return Rows(labels=labels, sign=ones, weight=ones)
-
-
-def specificity(problem: Problem, rows: Rows, images: Tensor) -> Rows:
-    scores = problem.model(images, rows.index)
-    loss = (rows.weight * problem.loss(scores, rows)).sum((1, 2))
-    return Rows(loss=loss, met=problem.criterion(scores.detach(), rows))
-
-
-def own_and_rivals(scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-    labels = rows.labels[:, None]
-    return scores.gather(1, labels)[:, 0], scores.scatter(1, labels, -math.inf)
-
-
-def log_odds(scores: Tensor, rows: Rows) -> Tensor:
-    """Its gradient points where that of cross-entropy does, but never vanishes."""
-    own, rivals = own_and_rivals(scores, rows)
-    return rows.sign * (own - rivals.logsumexp(1))
-
-
-def margin(scores: Tensor, rows: Rows) -> Tensor:
-    """How far the scores are from the goal; negative once it is met."""
-    own, rivals = own_and_rivals(scores, rows)
-    return rows.sign * (own - rivals.amax(1))
-
-
-def soft_margin(scores: Tensor, rows: Rows) -> Tensor:
-    """The margin to leave a label, and cross-entropy to reach one, squashed into (-1, 0).
-
-    A margin is a poor guide to a target: it rewards pushing down one rival while the next rises.
-    Squashing keeps the order for one label; among many, it favours those that are about to flip.
-    """
-    lead = margin(scores, rows).where(rows.sign > 0, log_odds(scores, rows))
-    return -1 / (1 + functional.softplus(lead))
-
-
-def label_met(scores: Tensor, rows: Rows) -> Tensor:
-    """One where the label meets the goal by more than rounding could undo. NaN never does."""
-    own, rivals = own_and_rivals(scores, rows)
-    return (rows.sign * (own - rivals.amax(1)) < -1e-5 * own.abs()).float().flatten()
-
-
-def choose(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    """Row by row: `new` where the condition holds, else `old`."""
-    return torch.where(condition.view(-1, *[1] * (old.ndim - 1)), new, old)
-
-
-def keep_strongest(problem: Problem, rows: Rows, outcome: Rows, *, early_exit: bool = True) -> None:
-    """Keep the latest point that meets the goal best; a row that meets all of it is finished."""
-    rows.best = choose(outcome.met >= rows.met, outcome.delta, rows.best)
-    rows.met = torch.maximum(rows.met, outcome.met)
-    rows.done = (rows.met >= 1) & early_exit
-
-
-def until_spent(problem: Problem, rows: Rows, *, optimizer: Optimizer) -> Iterator[None]:
-    """End the search, with the best point so far, when the model refuses another pass."""
-    with suppress(BudgetSpent):
-        yield from optimizer(problem, rows)
-
-
 def random_signs(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape).bernoulli_().mul_(2).sub_(1)
-
-
-def square_side(delta: Tensor, coverage: float, progress: float) -> int:
-    """The side of a square whose area starts at `coverage` and is halved nine times."""
-    halvings = bisect.bisect([0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8], progress)
-    side = round(math.sqrt(coverage / 2**halvings * delta[0, 0].numel()))
-    return max(1, min(side, *delta.shape[2:]))
-
-
-def random_window(rows: Rows, side: int) -> Tensor:
-    """For each row and channel, the flat pixel indices of one square: (N, C, side * side)."""
-    count, channels, height, width = rows.low.shape
-    span = torch.arange(side, device=rows.low.device)
-    top = torch.randint(height - side + 1, (count, 16), device=span.device)
-    corners = top * width + torch.randint_like(top, width - side + 1)
-    # Of several squares take one whose middle can change, or a small mask would waste most queries.
-    middles = corners + side // 2 * (width + 1)
-    low, high = (bound[:, 0].flatten(1).gather(1, middles) for bound in (rows.low, rows.high))
-    corner = corners.gather(1, (high > low).byte().argmax(1, keepdim=True))
-    return (corner[:, None] + (span[:, None] * width + span).flatten()).expand(-1, channels, -1)
-
-
-class Squares:
-    """Vertical stripes, then squares of one colour, always at the full size of the Linf ball."""
-
-    def __init__(self, *, coverage: float = 0.8) -> None:
-        self.coverage = coverage
-
-    def first(self, problem: Problem, rows: Rows) -> Tensor:
-        count, channels, _, width = rows.low.shape
-        stripes = rows.radius * random_signs(rows.low, count, channels, 1, width)
-        return stripes.clamp(rows.low, rows.high)
-
-    def mutate(self, problem: Problem, rows: Rows, progress: float) -> Tensor:
-        window = random_window(rows, square_side(rows.delta, self.coverage, progress))
-        low, high, old = (t.flatten(2).gather(2, window) for t in (rows.low, rows.high, rows.delta))
-        colour = rows.radius[..., 0] * random_signs(old, *old.shape[:2], 1)
-        # A square that changes nothing would waste a query.
-        unchanged = (colour.clamp(low, high) == old).flatten(1).all(1)
-        new = choose(unchanged, -colour, colour).clamp(low, high)
-        return rows.delta.flatten(2).scatter(2, window, new).view(rows.delta.shape)
 
 
 Proposal = Squares
 
 
-def random_search(
-    problem: Problem, rows: Rows, *, proposal: Proposal, steps: int = 5000
-) -> Iterator[None]:
-    """Try a random variation, and keep it unless it raises the loss."""
-    rows.delta = proposal.first(problem, rows)
-    rows.loss = problem.evaluate(rows, rows.delta).loss.nan_to_num(math.inf)
-    yield
-    for progress in problem.model.schedule(steps):
-        stale = rows.loss.isnan()  # `follow_radius` has moved the point, so measure it again
-        candidate = choose(stale, rows.delta, proposal.mutate(problem, rows, progress))
-        loss = problem.evaluate(rows, candidate).loss.nan_to_num(math.inf)
-        better = stale | (loss <= rows.loss)
-        rows.delta, rows.loss = (
-            choose(better, candidate, rows.delta),
-            choose(better, loss, rows.loss),
-        )
-        yield
+def forked_rng() -> AbstractContextManager[None]:
+    """Restores the random state of the CPU and of every accelerator at its end."""
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
+    devices = range(torch.accelerator.device_count())
+    return torch.random.fork_rng(devices, device_type=accelerator.type)
 
 
-def main(attack: Callable[..., Any]) -> None:
-    parser = argparse.ArgumentParser(description="Attack the (x, y) that torch.save put in DATA.")
-    for name in "--model", "--data", "--out":
-        parser.add_argument(name, required=True, help="module:factory" * (name == "--model"))
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
-    model = pkgutil.resolve_name(args.model)().to(args.device)
-    result = attack(model, *torch.load(args.data, map_location="cpu", weights_only=True))
-    torch.save(result.adversarial, args.out)
-    print(f"The goal is met on {result.success.sum()} of {len(result.success)} images.")
+@contextmanager
+def borrowed(seed: int, *networks: Any) -> Iterator[None]:
+    """Run in eval mode under a private seed, then leave modes and random state as they were."""
+    modules = nn.ModuleList(each for each in networks if isinstance(each, nn.Module)).modules()
+    modes = {module: module.training for module in modules}
+    with forked_rng():
+        try:
+            torch.manual_seed(int(seed) % 2**64)
+            for module in modes:
+                module.training = False
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
 
-def attack(
-    model: Any,
-    x: Tensor,
-    y: Tensor | None = None,
-    *,
-    seed: int = 0,
-    queries: float = 1000,  # the limit on forward passes, for each image
-    eps: float = 8 / 255,  # the bound on the distance; images are in [0, 1]
-    coverage: float = 0.8,  # the share of the image that the first squares cover
-    steps: int = 1000,  # of the optimiser
-    batch_size: int = 0,  # images in one pass; 0 chooses by their size
-    passes: float = math.inf,  # the limit on forward plus backward passes, for each image
-    early_exit: bool = True,  # stop on an image once the goal is met
-) -> Rows:
-    """For each image: `adversarial`, `delta`, `success`, `queries` and `passes`."""
-    with borrowed(seed, model):
-        problem = Problem(
-            x=x,
-            y=y,
-            model=LimitedModel(
-                network=model,
-                x=x,
-                reader=ClassScores(),
-                batch_size=batch_size,
-                queries=queries,
-                passes=passes,
-            ),
-            target=untargeted,
-            objective=specificity,
-            loss=soft_margin,
-            criterion=label_met,
-            space=Additive(),
-            distance=Linf(),
-            keeper=partial(keep_strongest, early_exit=early_exit),
-            eps=eps,
-        )
-        optimizer = partial(
-            until_spent,
-            optimizer=partial(random_search, proposal=Squares(coverage=coverage), steps=steps),
-        )
-        return problem.solve(optimizer)
-
-
-if __name__ == "__main__":
-    main(attack)
+# As generated, the lines above had the checksum 9c55a67cd2d8c921

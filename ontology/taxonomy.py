@@ -4,7 +4,16 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from advgen.ontology.turtle import FOLDER, Description, describe, load, local_name, names, of_type
+from advgen.ontology.turtle import (
+    FOLDER,
+    TASK_FILES,
+    Description,
+    describe,
+    load,
+    local_name,
+    names,
+    of_type,
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Rule:
 
 @cache
 def _subjects() -> dict[str, Description]:
-    return describe(load([FOLDER / "taxonomy.ttl", FOLDER / "rules.ttl"]))
+    return describe(load([FOLDER / "taxonomy.ttl", FOLDER / "rules.ttl", *TASK_FILES]))
 
 
 def _ancestors(about: Description) -> list[str]:

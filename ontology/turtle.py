@@ -3,11 +3,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from rdflib import Graph
 
 FOLDER = Path(__file__).parent
+TASK_FILES = sorted((FOLDER / "tasks").glob("*.ttl"))
+BLOCK_FILES = [*sorted((FOLDER / "blocks").rglob("*.ttl")), *TASK_FILES]
 
 Description = defaultdict[str, list[str]]
 
@@ -44,3 +47,11 @@ def of_type(subjects: dict[str, Description], *types: str) -> dict[str, Descript
 
 def names(iris: Iterable[str]) -> frozenset[str]:
     return frozenset(map(local_name, iris))
+
+
+@cache
+def tasks() -> dict[str, Description]:
+    """What each task's file says of its option, by the name of the task."""
+    options = of_type(describe(load(TASK_FILES)), "Option")
+    ordered = sorted(options.items(), key=lambda option: int(option[1]["order"][0]))
+    return {name.removeprefix("task."): about for name, about in ordered}

@@ -5,6 +5,7 @@ from typing import Any
 
 from advgen.ontology.findings import SpecError
 from advgen.ontology.spec import Spec
+from advgen.ontology.taxonomy import options
 from advgen.synthesizer.filling import ATTENTION, DEFAULT_PLACEMENT, DETECTOR, LP, PHYSICAL, SPATIAL
 
 # Each measure has a space in which this norm of the perturbation bounds it.
@@ -46,7 +47,8 @@ def is_loose_patch(spec: Spec) -> bool:
 def moves_labels(spec: Spec) -> bool:
     """Whether the perturbation moves a scene that has a label for each pixel."""
     is_warp = spec.values(ATTENTION).get("measure") in ("flow", "rotation-translation")
-    return is_warp and "task.segmentation" in spec and LP not in spec
+    is_pixelwise = any("pixelwise" in options()[option_id].grants for option_id in spec.options)
+    return is_warp and is_pixelwise and LP not in spec
 
 
 def constraints_of(spec: Spec, known: set[str]) -> Constraints:

@@ -37,11 +37,32 @@ class Definition:
     def uses(self) -> "list[Definition | Import]":
         return self.file.resolve_all(self.source)
 
+    @cached_property
+    def prerequisites(self) -> "list[Definition | Import]":
+        """What has to exist already when Python reaches this definition."""
+        return self.file.resolve_all("\n".join(map(ast.unparse, _evaluated_at_once(self.node))))
+
+
+def _evaluated_at_once(node: ast.stmt) -> list[ast.AST]:
+    """All but annotations, which a generated module postpones, and the bodies of functions."""
+    match node:
+        case ast.FunctionDef(decorator_list=decorators, args=args):
+            return [*decorators, *args.defaults, *filter(None, args.kw_defaults)]
+        case ast.ClassDef(decorator_list=decorators, bases=bases, body=body):
+            return [
+                *decorators,
+                *bases,
+                *(e for member in body for e in _evaluated_at_once(member)),
+            ]
+        case ast.Assign(value=value) | ast.AnnAssign(value=value):
+            return [value] if value else []
+    return [node]
+
 
 class SourceFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.is_extension = path.parent != BLOCKS_FOLDER
+        self.is_extension = not path.is_relative_to(BLOCKS_FOLDER)
         try:
             text = path.read_text(encoding="utf-8-sig")
             body = ast.parse(text).body
@@ -81,7 +102,7 @@ class SourceFile:
         if isinstance(found, Definition):
             return found
         if found.module.startswith(BLOCKS_PACKAGE) and found.name and not found.alias:
-            stem = found.module.removeprefix(BLOCKS_PACKAGE)
+            stem = found.module.removeprefix(BLOCKS_PACKAGE).replace(".", "/")
             return source_file(BLOCKS_FOLDER / f"{stem}.py").resolve(found.name)
         if found.module.partition(".")[0] not in {"torch", *sys.stdlib_module_names}:
             raise SpecError(

@@ -34,10 +34,26 @@ def layout(prefix: str, expression: Expression, suffix: str = "", indent: int = 
     line = f"{margin}{prefix}{expression}{suffix}"
     if len(line) <= LINE_LENGTH or isinstance(expression, str):
         return line
+    inner = margin + "    " + ", ".join(f"{keyword}{item}" for keyword, item in expression.items)
+    if len(inner) <= LINE_LENGTH and expression.opening[0].isalpha():  # a call, as ruff has it
+        return "\n".join([margin + prefix + expression.opening, inner, margin + ")" + suffix])
     items = [layout(keyword, item, ",", indent + 4) for keyword, item in expression.items]
     return "\n".join(
         [margin + prefix + expression.opening, *items, margin + expression.closing + suffix]
     )
+
+
+def packed(prefix: str, call: Expression, indent: int) -> str:
+    """A statement whose call has as many arguments on each line as fit, if none needs several."""
+    plain, margin = layout(prefix, call, indent=indent), " " * (indent + 4)
+    if isinstance(call, str) or plain.count("\n") != len(call.items) + 1:
+        return plain
+    first, *items, last = plain.split("\n")
+    lines = items[:1]
+    for item in items[1:]:
+        longer = f"{lines[-1]} {item.removeprefix(margin)}"
+        lines[-1:] = [longer] if len(longer) <= LINE_LENGTH else [lines[-1], item]
+    return "\n".join([first, *lines, f"{last}  # fmt: skip"])
 
 
 def literal(value: Any) -> Expression:

@@ -5,12 +5,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from advgen.ontology import turtle
 from advgen.ontology.findings import SpecError
 from advgen.ontology.label_map import LabelMap
 from advgen.ontology.parameters import LEAST_LIKELY
 from advgen.ontology.spec import Spec
 from advgen.ontology.spelling import Vocabulary, fold
-from advgen.ontology.taxonomy import contradictions, dimensions
+from advgen.ontology.taxonomy import contradictions, dimensions, options
 
 DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5, "l1": 12.0, "l0": 10.0}
 DEFAULT_EPS |= {
@@ -79,10 +80,13 @@ def _fill_dimension(spec: Spec, dimension: str, preset: Spec) -> Spec:
 
 
 def _implied(spec: Spec, dimension: str) -> list[str]:
-    has_map = isinstance(spec.values(STATIC).get("target"), LabelMap)
     match dimension:
-        case "task" if has_map or DYNAMIC in spec or CONFUSING in spec:
-            return ["segmentation"]
+        case "task":
+            signs = {name for option_id in spec.options for name in options()[option_id].grants}
+            if isinstance(spec.values(STATIC).get("target"), LabelMap):
+                signs.add("target-map")
+            tasks = turtle.tasks().items()
+            return [name for name, about in tasks if signs & turtle.names(about["impliedBy"])]
         case "scope" if "data-basis.no-data" in spec:
             return ["universal"]
         case "model-knowledge" if spec.chosen("model-basis") == ["surrogate-model"]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import sys
 from functools import lru_cache
 from types import ModuleType
 
@@ -12,9 +13,12 @@ from advgen.synthesizer.plan import best_plan
 from advgen.synthesizer.rendering import render
 
 
-def generate(spec: Source | Spec, extensions: Extensions = ()) -> str:
-    """The source of a standalone module, for a spec or the name of a preset."""
-    return render(best_plan(spec, extensions))
+def generate(spec: Source | Spec, extensions: Extensions = (), *, script: bool = False) -> str:
+    """The source of a standalone module, for a spec or the name of a preset.
+
+    With `script`, it also gets a command line that attacks saved tensors.
+    """
+    return render(best_plan(spec, extensions), script)
 
 
 def load(spec: Source | Spec, extensions: Extensions = ()) -> ModuleType:
@@ -28,5 +32,6 @@ def as_module(source: str) -> ModuleType:
     # Tracebacks and debuggers then show the generated lines.
     linecache.cache[f"{name}.py"] = (len(source), None, source.splitlines(True), f"{name}.py")
     module = ModuleType(name)
+    sys.modules[name] = module  # where `dataclass` looks for the blocks of an extension
     exec(compile(source, f"{name}.py", "exec"), vars(module))
     return module

@@ -15,10 +15,10 @@ from advgen.synthesizer.plan import Plan
 from advgen.synthesizer.resolver import Choice
 from advgen.synthesizer.wiring import Wiring
 
-BANNER = "Generated; do not edit. To regenerate:"
+BANNER = "To regenerate: advgen generate"  # by which a generated module is known
 
 
-def paragraphs(plan: Plan, wiring: Wiring) -> list[str]:
+def paragraphs(plan: Plan, wiring: Wiring, script: bool) -> list[str]:
     threat = [name for name, each in dimensions().items() if "attack strategy" not in each.group]
     strategy = [name for name in dimensions() if name not in threat]
     labelled = [
@@ -33,7 +33,8 @@ def paragraphs(plan: Plan, wiring: Wiring) -> list[str]:
         ),
     ]
     wrapped = [_wrap(prose(f"{label}: {text}")) for label, text in labelled if text]
-    return [*wrapped, prose(f"{BANNER} advgen generate {_regenerating_spec(plan)}")]
+    command = f"{BANNER}{' --script' * script} {_regenerating_spec(plan)}"
+    return [*wrapped, prose(f"This file is yours to edit. {command}")]
 
 
 def _wrap(text: str) -> str:

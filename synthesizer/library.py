@@ -129,7 +129,7 @@ class Library:
 
 @cache
 def _built_in() -> dict[str, turtle.Description]:
-    return turtle.describe(turtle.load(sorted((turtle.FOLDER / "blocks").glob("*.ttl"))))
+    return turtle.describe(turtle.load(turtle.BLOCK_FILES))
 
 
 def _extension(path: Path) -> dict[str, turtle.Description]:

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from advgen.ontology.findings import SpecError
-from advgen.synthesizer.definitions import Definition, Import
+from advgen.synthesizer.definitions import BLOCKS_FOLDER, Definition, Import
 from advgen.synthesizer.expressions import LINE_LENGTH
+
+HARNESS = ("rows.py", "model.py", "outputs.py", "problem.py", "core")  # helpers for all attacks
 
 
 @dataclass
@@ -48,15 +50,52 @@ class Linked:
             self.add(uses)
             self.sources[definition.name] = definition.source
 
-    def body(self) -> str:
-        """Definitions stand two lines apart, and runs of one-line assignments together."""
-        groups = itertools.groupby(self.sources.values(), key=lambda source: "\n" not in source)
-        return "\n\n\n".join(("\n" if short else "\n\n\n").join(group) for short, group in groups)
+    def sections(self, leading: Iterable[Definition]) -> tuple[str, str]:
+        """The algorithm, from these definitions down to their helpers; and all else, the harness.
+
+        A definition that needs the harness to be defined at all, such as a record, goes with it.
+        """
+        first: dict[str, str] = {}
+        seen: set[str] = set()
+
+        def can_lead(item: Definition | Import) -> bool:
+            return isinstance(item, Import) or (
+                not _is_harness(item) and all(map(can_lead, item.prerequisites))
+            )
+
+        def visit(item: Definition | Import) -> None:
+            if isinstance(item, Import) or item.name in seen:
+                return
+            seen.add(item.name)
+            uses = [each for each in item.uses if isinstance(each, Definition)]
+            helpers = sorted((each for each in uses if not _is_harness(each)), key=_reading_order)
+            if all(map(can_lead, item.prerequisites)) and not self._alias(item):
+                constants = [each for each in helpers if not _is_plain(each)]
+                for each in *item.prerequisites, *constants:
+                    visit(each)
+                first[item.name] = self.sources[item.name]
+            for each in helpers if not self._alias(item) else ():
+                visit(each)
+
+        for definition in leading:
+            visit(definition)
+        rest = [source for name, source in self.sources.items() if name not in first]
+        return _joined(first.values()), _joined(rest)
 
     def import_lines(self) -> str:
         """As isort orders them: the standard library, then torch."""
         torch = {each for each in self.imports if each.module.partition(".")[0] == "torch"}
         return "\n\n".join("\n".join(_section(part)) for part in (self.imports - torch, torch))
+
+
+def _joined(sources: Iterable[str]) -> str:
+    """Definitions stand two lines apart, and runs of one-line assignments together."""
+    groups = itertools.groupby(sources, key=lambda source: "\n" not in source)
+    return "\n\n\n".join(("\n" if short else "\n\n\n").join(group) for short, group in groups)
+
+
+def _is_harness(definition: Definition) -> bool:
+    return any(definition.file.path.is_relative_to(BLOCKS_FOLDER / each) for each in HARNESS)
 
 
 def _reading_order(item: Definition | Import) -> tuple[str, int]:

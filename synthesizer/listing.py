@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from advgen.ontology import turtle
 from advgen.ontology.findings import SpecError
 from advgen.synthesizer.filling import ATTENTION
 from advgen.synthesizer.plan import Plan, best_plan
@@ -12,7 +13,6 @@ from advgen.synthesizer.presets import Preset, presets
 
 HEADERS = ["Preset", "Attack", "Algorithm", "Access", "Norms", "Tasks", "Source"]
 NORMS = {"l0": "L0", "l1": "L1", "l2": "L2", "linf": "Linf"}
-TASKS = {"classification": "C", "segmentation": "S"}
 
 
 def _fits(preset: Preset, spec: dict[str, Any]) -> bool:
@@ -39,13 +39,14 @@ def _row(preset: Preset) -> list[str]:
     plan = best_plan(preset.name)
     norms = [n for n in NORMS if _fits(preset, {"imperceptibility": {"lp": {"norm": n}}})]
     usual = "all" if len(norms) == len(NORMS) else ", ".join(NORMS[norm] for norm in norms)
+    tasks = [task for task in turtle.tasks() if _fits(preset, {"task": task})]
     return [
         f"`{preset.name}`",
         preset.title,
         ("variant" if preset.differs else "exact") if preset.cites else "own",
         _access(plan),
         plan.spec.values(ATTENTION).get("measure", usual),
-        ", ".join(letter for task, letter in TASKS.items() if _fits(preset, {"task": task})),
+        ", ".join(turtle.tasks()[task]["notation"][0] for task in tasks),
         "; ".join(map(_source, preset.cites)),
     ]
 

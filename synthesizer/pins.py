@@ -14,7 +14,7 @@ from advgen.synthesizer.signatures import INPUTS, Parameter
 # These describe the threat model, so that only the dimensions may set them.
 STATED_BY_SPEC = frozenset(
     {"eps", "order", "target", "image", "remove", "classes", "grow", "shift", "void"}
-    | {"queries", "passes", "mask", "boxes", "area"}
+    | {"queries", "passes", "mask", "boxes", "area", "pixelwise"}
 )
 _TYPES = {"int": int, "float": float, "bool": bool, "str": str}
 _LIMITS = {"above": "gt", "below": "lt", "maximum": "le"}

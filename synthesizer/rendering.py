@@ -6,10 +6,14 @@ from functools import cache
 import jinja2
 
 from advgen.synthesizer import header
+from advgen.synthesizer.checksums import with_checksum
 from advgen.synthesizer.definitions import BLOCKS_FOLDER, Definition, Import, definition
 from advgen.synthesizer.linker import Linked
 from advgen.synthesizer.plan import Plan
 from advgen.synthesizer.wiring import Wiring
+
+# With the optimiser, these make up the algorithm that a module starts with.
+ALGORITHM_ROLES = ("objective", "loss", "distance", "space")
 
 
 @cache
@@ -23,22 +27,28 @@ def _template() -> jinja2.Template:
     return environment.get_template("module.py.j2")
 
 
-def render(plan: Plan) -> str:
-    """The same plan always gives the same bytes."""
+def render(plan: Plan, script: bool = False) -> str:
+    """The same plan always gives the same bytes. With `script`, the module can also be run."""
     wiring = Wiring(plan)
     linked = Linked(_sole_implementations(plan))
-    linked.add(
-        [Import("typing", "Any"), Import("torch", "Tensor"), definition("model.py:borrowed")]
-    )
-    linked.add([*wiring.uses, definition("script.py:main")])
-    return _template().render(
+    linked.add([Import("typing", "Any"), Import("torch", "Tensor")])
+    linked.add([*wiring.uses, definition("model.py:borrowed")])
+    linked.add([definition("core/script.py:main")] if script else [])
+    problem = [choice for role in ALGORITHM_ROLES for choice in plan.scope.slots.get(role, [])]
+    choices = (each for root in (plan.optimizer, *problem) for each in root.walk())
+    algorithm, harness = linked.sections(choice.block.definition for choice in choices)
+    source = _template().render(
         title=f"{plan.preset.title} ({plan.name})" if plan.preset else "A composed attack",
-        paragraphs=header.paragraphs(plan, wiring),
-        linked=linked,
+        paragraphs=header.paragraphs(plan, wiring, script),
+        imports=linked.import_lines(),
         wiring=wiring,
+        algorithm=algorithm,
+        harness=harness,
         shared=plan.provides("shared"),
         transfer=plan.provides("transfer"),
+        script=script,
     )
+    return with_checksum(source)
 
 
 def _sole_implementations(plan: Plan) -> dict[str, Definition]:

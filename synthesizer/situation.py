@@ -36,7 +36,7 @@ def situation_of(spec: Spec) -> Situation:
         if name not in _NOT_FOR_BLOCKS
     }
     hints = {"void": values.pop("void")} if "void" in values else {}
-    hints["untargeted"] = "untargeted" in given
+    hints |= {name: name in given for name in ("untargeted", "pixelwise")}
 
     if spec.chosen("model-basis") == ["surrogate-model"]:
         given |= {"transfer", "gradients", "scores"}

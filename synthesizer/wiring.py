@@ -1,6 +1,7 @@
 """The signature and the body of a generated `attack`: how its blocks are put together."""
 
 import ast
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from advgen.synthesizer.expressions import (
     Expression,
     layout,
     literal,
+    packed,
     prose,
 )
 from advgen.synthesizer.plan import Plan, settable
@@ -52,7 +54,7 @@ class Wiring:
 
     def __post_init__(self) -> None:
         self._block_names = {choice.block.definition.name for choice in self.plan.choices()}
-        self.problem = layout("problem = ", self._expression(self.plan.scope), indent=8)
+        self.problem = packed("problem = ", self._expression(self.plan.scope), indent=8)
         self.optimizer = layout("optimizer = ", self._expression(self.plan.optimizer), indent=8)
         space = self.plan.scope.slots["space"][0]
         self.space = layout("space = ", self._expression(space), indent=4)
@@ -76,6 +78,14 @@ class Wiring:
     def constants(self) -> list[str]:
         long = [each for each in self.arguments if each.is_constant]
         return [layout(f"{each.default} = ", literal(each.value)) for each in long]
+
+    @property
+    def result(self) -> str:
+        """The name of the record that the scope's `solve` returns."""
+        if self.plan.provides("shared"):
+            return "SharedResult"
+        solve = re.search(r"def solve\(.*\) -> (\w+):", self.plan.scope.block.definition.source)
+        return solve[1] if solve else "Any"
 
     @property
     def networks(self) -> list[str]:
@@ -121,7 +131,7 @@ class Wiring:
         )
         self.uses += parameter.file.resolve_all(parameter.annotation)
         if isinstance(value, LabelMap):
-            self.uses.append(definition("maps.py:unpack_map"))
+            self.uses.append(definition("core/packed_maps.py:unpack_map"))
         if "math.inf" in str(literal(value)):
             self.uses.append(Import("math"))
         return name

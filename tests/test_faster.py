@@ -8,7 +8,12 @@ from oracles import Counter, Wrapped, linear, lp, robust, seeded
 from torch import nn
 
 import advgen
-from advgen.templates.blocks.faster import Accelerated, Tuned, choose_tuning, trial_pass
+from advgen.templates.blocks.acceleration.tuning import (
+    Accelerated,
+    Tuned,
+    choose_tuning,
+    trial_pass,
+)
 from advgen.templates.blocks.outputs import read_scores
 
 SPEC = lp("linf", 0.01)

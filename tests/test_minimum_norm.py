@@ -7,8 +7,8 @@ import torch
 from oracles import Wrapped, linear, lp, pixelwise, robust, size
 
 import advgen
-from advgen.templates.blocks.rows import Rows
-from advgen.templates.blocks.sparse_distances import L0, PixelL0
+from advgen.templates.blocks.constraints.norms import L0, PixelL0
+from advgen.templates.blocks.rows import Ball
 
 SMALL = {"shape": (3, 4, 4), "count": 8}
 
@@ -127,10 +127,10 @@ def test_l0_projection_is_the_nearest_of_all_supports(distance, mask):
     generator = torch.Generator().manual_seed(0)
     x, delta = torch.rand(2, 20, 2, 1, 3, generator=generator)
     delta = 4 * delta - 2
-    rows = Rows(low=-x, high=1 - x, radius=torch.full((20, 1, 1, 1), 2.5))
+    ball = Ball(low=-x, high=1 - x, radius=torch.full((20, 1, 1, 1), 2.5))
     supports = [each for each in itertools.product([0, 1], repeat=3 * mask[0]) if sum(each) == 2]
     points = delta.clamp(-x, 1 - x) * torch.tensor(supports).view(-1, 1, *mask)
     nearest = (points - delta).flatten(2).norm(dim=2).amin(0)
-    projected = distance.project(delta, rows)
+    projected = distance.project(delta, ball)
     assert torch.allclose((projected - delta).flatten(1).norm(dim=1), nearest)
-    assert (distance.size(projected, rows) == 2).all()
+    assert (distance.size(projected, ball) == 2).all()

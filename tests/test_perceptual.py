@@ -13,7 +13,7 @@ import advgen
 from advgen.evaluation.errors import InadmissibleAttack
 from advgen.evaluation.verify.transforms import dissimilarity
 from advgen.synthesizer.plan import best_plan
-from advgen.templates.blocks.warps import RigidMotion
+from advgen.templates.blocks.spaces.warps import RigidMotion
 
 MEASURES = ["ssim", "flow", "rotation-translation", "colour", "wasserstein"]
 BOXES = {"spatial": {"boxes": [[1, 2, 4, 5]]}}

@@ -8,7 +8,7 @@ from oracles import DEVICES, Counter, Wrapped, linear, lp, pixelwise, robust, se
 
 import advgen
 from advgen.synthesizer.plan import best_plan
-from advgen.templates.blocks.cosines import CosineBasis
+from advgen.templates.blocks.core.cosines import CosineBasis
 
 EPS = {"linf": 0.012, "l2": 0.15, "l1": 1.2, "l0": 2}
 BOTH = ["victim-model", "surrogate-model"]

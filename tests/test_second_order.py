@@ -9,10 +9,13 @@ from torch import nn
 
 import advgen
 from advgen.templates.blocks.model import Model
+from advgen.templates.blocks.optimizers.gradient.second_order import (
+    hessian_times,
+    inverse_hessian_times,
+)
 from advgen.templates.blocks.outputs import read_scores
 from advgen.templates.blocks.problem import Problem
-from advgen.templates.blocks.rows import Rows
-from advgen.templates.blocks.second_order import hessian_times, inverse_hessian_times
+from advgen.templates.blocks.rows import Outcome, Rows
 
 both = pytest.mark.parametrize("name", ["l-bfgs", "newton-cg"])
 
@@ -36,7 +39,7 @@ def test_a_product_is_the_hessians_and_costs_four_passes():
     unused = dict.fromkeys(["y", "target", "loss", "criterion", "distance", "keeper"])
 
     def cubes(problem, rows, images):
-        return Rows(loss=problem.model(images, rows.index).sum((1, 2, 3)), met=rows.index)
+        return Outcome(loss=problem.model(images, rows.index).sum((1, 2, 3)), met=rows.index)
 
     space = SimpleNamespace(render=torch.add)
     problem = Problem(x=x, model=model, objective=cubes, space=space, **unused)

@@ -9,9 +9,9 @@ from oracles import Wrapped, linear, lp, pixelwise, robust, seeded
 from scipy.spatial.distance import jensenshannon
 
 import advgen
-from advgen.templates.blocks.maps import nearest_label
-from advgen.templates.blocks.pixel_losses import jensen_shannon
+from advgen.templates.blocks.losses import jensen_shannon
 from advgen.templates.blocks.rows import Rows
+from advgen.templates.blocks.tasks.segmentation import nearest_label
 
 
 @pytest.mark.parametrize("classes", [2, 4, 9])

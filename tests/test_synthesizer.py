@@ -43,11 +43,11 @@ def test_a_measure_from_outside_runs_with_any_optimiser(optimizer):
 def test_a_distance_from_outside_is_the_bound_and_the_penalty(tmp_path):
     (tmp_path / "red.py").write_text(
         "from torch import Tensor\n"
-        "from advgen.templates.blocks.distances import Linf\n"
-        "from advgen.templates.blocks.rows import Rows\n\n\n"
+        "from advgen.templates.blocks.constraints.norms import Linf\n"
+        "from advgen.templates.blocks.rows import Ball\n\n\n"
         "class RedOnly(Linf):\n"
-        "    def project(self, delta: Tensor, rows: Rows) -> Tensor:\n"
-        "        return super().project(delta * delta.new_tensor([1, 0, 0]).view(3, 1, 1), rows)\n"
+        "    def project(self, delta: Tensor, ball: Ball) -> Tensor:\n"
+        "        return super().project(delta * delta.new_tensor([1, 0, 0]).view(3, 1, 1), ball)\n"
     )
     (tmp_path / "red.ttl").write_text(
         "<urn:x:red> <urn:advgen:role> <urn:advgen:role:distance> ;"
@@ -139,12 +139,11 @@ def test_checked_in_modules_are_current_and_their_command_regenerates_them(name)
     stored = (showcase.FOLDER / f"{name}.py").read_text(encoding="utf-8")
     assert stored == advgen.generate(showcase.SPECS[name]), "run `make generated`"
     command = shlex.split(ast.get_docstring(ast.parse(stored), clean=False).split(BANNER)[1])
-    assert command[:2] == ["advgen", "generate"]
-    assert advgen.generate(command[2]) == stored
+    assert advgen.generate(*command) == stored
 
 
 def test_a_module_runs_as_a_script_where_advgen_cannot_be_imported(tmp_path):
-    (tmp_path / "attack.py").write_text(advgen.generate(lp("linf", 0.3, attack="pgd")))
+    (tmp_path / "attack.py").write_text(advgen.generate(lp("linf", 0.3, attack="pgd"), script=True))
     (tmp_path / "advgen.py").write_text("raise ImportError")
     (tmp_path / "victim.py").write_text("import torch\nmake = lambda: torch.nn.Flatten()")
     x = torch.tensor([0.4, 0.5]).view(1, 2, 1, 1)
@@ -182,7 +181,7 @@ def test_names_in_a_spec_stay_out_of_the_source():
 def test_block_files_share_one_namespace_and_parameters_are_explained():
     defined = [
         name
-        for path in BLOCKS_FOLDER.glob("*.py")
+        for path in BLOCKS_FOLDER.rglob("*.py")
         for name, found in source_file(path).names.items()
         if isinstance(found, Definition)
     ]

@@ -13,14 +13,16 @@ from torch import nn
 
 import advgen
 from advgen.synthesizer.plan import best_plan
-from advgen.templates.blocks import transfer
-from advgen.templates.blocks.distances import Linf
-from advgen.templates.blocks.estimators import backprop, momentum
+from advgen.templates.blocks import losses
+from advgen.templates.blocks.constraints.norms import Linf
+from advgen.templates.blocks.gradients import transfer
+from advgen.templates.blocks.gradients.averaging import Momentum
+from advgen.templates.blocks.gradients.backpropagation import backprop
 from advgen.templates.blocks.model import Model
 from advgen.templates.blocks.outputs import read_scores
 from advgen.templates.blocks.problem import Problem
-from advgen.templates.blocks.rows import Rows
-from advgen.templates.blocks.spaces import Additive
+from advgen.templates.blocks.rows import Ball, Outcome, Rows
+from advgen.templates.blocks.spaces.additive import Additive
 
 PRESETS = ["transfer", "mi-fgsm", "di-fgsm", "ti-fgsm", "si-ni-fgsm", "vmi-fgsm"]
 EPS = 0.05
@@ -102,7 +104,7 @@ def bowl():
 
     def objective(problem, rows, images):
         shown.append(images.detach())
-        return Rows(loss=images.square().sum((1, 2, 3)) / 2, met=torch.ones(len(images)))
+        return Outcome(loss=images.square().sum((1, 2, 3)) / 2, met=torch.ones(len(images)))
 
     problem = Problem(
         x=x,
@@ -112,11 +114,11 @@ def bowl():
         distance=Linf(),
         **dict.fromkeys(["y", "target", "loss", "criterion", "keeper"]),
     )
-    rows = Rows(x=x, index=torch.arange(2), low=-x, high=1 - x, labels=torch.zeros(2, 1, 1))
-    rows.radius = torch.full((2, 1, 1, 1), EPS)
+    ball = Ball(radius=torch.full((2, 1, 1, 1), EPS), low=-x, high=1 - x)
+    rows = Rows(x=x, index=torch.arange(2), ball=ball, labels=torch.zeros(2, 1, 1))
 
     def estimate(block, delta=0.0, **parameters):
-        return block(problem, rows, torch.full_like(x, delta), estimator=backprop, **parameters)
+        return block(problem, rows, torch.full_like(x, delta), **parameters)
 
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
@@ -124,43 +126,58 @@ def bowl():
 
 
 def test_momentum_sums_normalised_gradients(bowl):
-    bowl.estimate(momentum, decay=0.5)
+    momentum = Momentum(estimator=backprop, decay=0.5)
+    bowl.estimate(momentum)
     first, second = (each / each.mean((1, 2, 3), keepdim=True) for each in (bowl.x, bowl.x + 0.1))
-    assert torch.allclose(bowl.estimate(momentum, 0.1, decay=0.5).gradient, first / 2 + second)
+    assert torch.allclose(bowl.estimate(momentum, 0.1).gradient, first / 2 + second)
+
+
+def test_nested_momentum_blocks_have_a_velocity_each(bowl):
+    def scaled(values):
+        return values / values.mean((1, 2, 3), keepdim=True)
+
+    nested = Momentum(estimator=Momentum(estimator=backprop, decay=0.5), decay=0.25)
+    bowl.estimate(nested)
+    inner = scaled(bowl.x + 0.1) + 0.5 * scaled(bowl.x)
+    expected = scaled(inner) + 0.25 * scaled(bowl.x)
+    assert torch.allclose(bowl.estimate(nested, 0.1).gradient, expected)
 
 
 def test_scale_copies_average_over_halvings(bowl):
-    found = bowl.estimate(transfer.scale_copies, copies=3).gradient
+    found = bowl.estimate(transfer.scale_copies, estimator=backprop, copies=3).gradient
     assert torch.allclose(found, bowl.x * (1 + 1 / 4 + 1 / 16) / 3)
 
 
 def test_smoothing_is_a_gaussian_blur(bowl):
-    found = bowl.estimate(transfer.smoothed, kernel_sigma=1.5).gradient
+    found = bowl.estimate(transfer.smoothed, estimator=backprop, kernel_sigma=1.5).gradient
     blurred = ndimage.gaussian_filter(bowl.x, 1.5, mode="constant", radius=5, axes=(2, 3))
     assert torch.allclose(found, torch.from_numpy(blurred), atol=1e-6)
 
 
 def test_looking_ahead_takes_the_gradient_one_step_on(bowl):
-    assert torch.equal(bowl.estimate(transfer.look_ahead).gradient, bowl.x)
-    bowl.rows.velocity = torch.full_like(bowl.x, 2)
-    outcome = bowl.estimate(transfer.look_ahead, step=0.25)
-    assert torch.allclose(outcome.gradient, bowl.x - 2 * 0.25 * EPS)
+    look_ahead = transfer.LookAhead(estimator=backprop, step=0.25)
+    assert torch.equal(bowl.estimate(look_ahead).gradient, bowl.x)
+    outcome, velocity = bowl.estimate(look_ahead), bowl.x / bowl.x.mean((1, 2, 3), keepdim=True)
+    assert torch.allclose(outcome.gradient, bowl.x - velocity * 0.25 * EPS)
     assert (outcome.met < 0).all(), "success at another point is none at this one"
     assert not outcome.delta.any()
 
 
 def test_variance_tuning_adds_the_last_steps_difference(bowl):
-    assert torch.equal(bowl.estimate(transfer.variance_tuned, draws=4).gradient, bowl.x)
+    tuned = transfer.VarianceTuned(estimator=backprop, draws=4)
+    assert torch.equal(bowl.estimate(tuned).gradient, bowl.x)
     offsets = torch.stack(bowl.shown[1:]) - bowl.x
     assert len(offsets) == 4
     assert 1.45 * EPS < offsets.abs().max() <= 1.5 * EPS + 1e-6
-    found = bowl.estimate(transfer.variance_tuned, 0.1, draws=4).gradient
+    found = bowl.estimate(tuned, 0.1).gradient
     assert torch.allclose(found, bowl.x + 0.1 + offsets.mean(0), atol=1e-6)
 
 
 def test_diverse_inputs_shrink_and_pad_some_views(bowl):
     for _ in range(100):
-        outcome = bowl.estimate(transfer.diverse_inputs, shrink_by=0.4, diversity=0.7)
+        outcome = bowl.estimate(
+            transfer.diverse_inputs, estimator=backprop, shrink_by=0.4, diversity=0.7
+        )
     views = torch.stack(bowl.shown)
     unchanged = (views - bowl.x).abs().amax((2, 3, 4)) < 1e-5
     assert 0.2 < unchanged.float().mean() < 0.4
@@ -172,11 +189,11 @@ def test_diverse_inputs_shrink_and_pad_some_views(bowl):
 def test_the_centred_score_ignores_the_runner_up():
     scores = torch.tensor([[5.0, 4, 0], [5, 2, 2]]).view(2, 3, 1, 1)
     rows = Rows(labels=torch.zeros(2, 1, 1, dtype=torch.long), sign=torch.ones(2, 1, 1))
-    assert transfer.centred_score(scores, rows).flatten().tolist() == [2, 2]
+    assert losses.centred_score(scores, rows).flatten().tolist() == [2, 2]
 
 
 @pytest.mark.parametrize(("classes", "lead"), [(10, 3 - math.log(9)), (100, 3 - 3 / 100)])
 def test_the_default_loss_follows_the_number_of_classes(classes, lead):
     scores = 3 * torch.eye(classes)[:1, :, None, None]
     rows = Rows(labels=torch.zeros(1, 1, 1, dtype=torch.long), sign=torch.ones(1, 1, 1))
-    assert transfer.transferable_score(scores, rows).item() == pytest.approx(lead)
+    assert losses.transferable_score(scores, rows).item() == pytest.approx(lead)

@@ -1,4 +1,4 @@
-"""The only path to a network."""
+"""The only path to a network: it counts passes, and enforces the limits on them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,9 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from advgen.templates.blocks.outputs import Reader
-from advgen.templates.blocks.rows import Rows
+from advgen.templates.blocks.rows import Kind, Rows
 
 Network = Any  # a module, or any callable from images to what a reader can read
+
+
+CPU_BATCH_PIXELS = 2**19  # in one pass, unless `batch_size` says otherwise
+ACCELERATOR_BATCH_PIXELS = 2**23
+UNREACHABLE = 2**53  # a count that no run gets to
 
 
 def plain_number(name: str, value: Any) -> float:
@@ -52,31 +57,46 @@ def borrowed(seed: int, *networks: Any) -> Iterator[None]:
 class Model:
     """The only path to the network: it counts passes and splits the work to fit in memory."""
 
+    max_queries = max_passes = math.inf  # for each image
+
     def __init__(self, network: Any, x: Any, *, reader: Any, batch_size: int = 0) -> None:
         like = next(network.parameters(), x[:1]) if isinstance(network, nn.Module) else x[:1]
         self.network, self.reader, self.like = network, reader, like.new_empty(0)
-        self.batch_size = batch_size or 1 + 2 ** (19 if like.is_cpu else 23) // x[0][0].numel()
+        pixels = CPU_BATCH_PIXELS if like.is_cpu else ACCELERATOR_BATCH_PIXELS
+        self.batch_size = int(
+            plain_number("batch_size", batch_size) or 1 + pixels // x[0][0].numel()
+        )
         self.queries, self.passes = like.new_zeros(2, len(x), dtype=torch.long)
         self.outputs = 0  # the number of scores for a pixel, once the network has been asked
 
     def __call__(self, images: Tensor, index: Tensor) -> Tensor:
-        scores = self.reader(self.network, images.to(self.like, copy=True))
-        self.outputs = scores.shape[1]
-        self.queries.index_add_(0, index, torch.ones_like(index))
-        self.passes.index_add_(0, index, torch.ones_like(index), alpha=1 + images.requires_grad)
+        scores: Tensor = self.reader(self.network, images.to(self.like, copy=True))
+        self.outputs, ones = scores.shape[1], torch.ones_like(index)
+        self.queries.index_add_(0, index, ones)
+        self.passes.index_add_(0, index, ones, alpha=1 + images.requires_grad)
         return scores
 
-    def in_chunks(self, work: Callable[[Rows], Rows], rows: Rows) -> Rows:
-        parts, start = [], 0
-        while start < len(rows.index):
+    def in_chunks(self, work: Callable[[Rows], Kind], rows: Rows) -> list[Kind]:
+        """The results of some work on one batch after another. Batches shrink to fit in memory."""
+        parts, start, count = [], 0, len(rows.index)
+        while start < count:
             try:
-                parts.append(vars(work(rows[start : start + self.batch_size])))
-                start += self.batch_size
+                size = self.batch_size
+                parts.append(work(rows if size >= count else rows[start : start + size]))
+                start += size
             except torch.OutOfMemoryError:
-                self.batch_size = min(self.batch_size, len(rows.index)) // 2
+                self.batch_size = min(self.batch_size, count) // 2
                 if not self.batch_size:
                     raise
-        return Rows(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        return parts
+
+    def read(self, rows: Rows, summary: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+        """The scores for the images `rows.x`, or a summary of them."""
+        return torch.cat(self.in_chunks(lambda some: summary(self(some.x, some.index)), rows))
+
+    def left(self) -> float:
+        """What the image that has spent the most can still spend."""
+        return math.inf
 
     def schedule(self, steps: int) -> Iterator[float]:
         """An optimiser's progress, from 0 towards 1, at each of its steps."""
@@ -92,7 +112,7 @@ def whole_limit(name: str, value: Any) -> float:
     limit = plain_number(name, value)
     if limit < 1:
         raise ValueError(f"{name} must be at least 1, not {limit:g}")
-    return int(limit) if limit < 2**53 else math.inf
+    return int(limit) if limit < UNREACHABLE else math.inf
 
 
 class LimitedModel(Model):
@@ -120,7 +140,6 @@ class LimitedModel(Model):
         return super().__call__(images, index)
 
     def left(self) -> float:
-        """What the image that has spent the most can still spend."""
         queries, passes = int(self.queries.max()), int(self.passes.max())
         return min(self.max_queries - queries, self.max_passes - passes)
 

@@ -22,7 +22,7 @@ from advgen.synthesizer.generating import as_module
 from advgen.synthesizer.library import Extensions
 from advgen.synthesizer.plan import NoPlan, Plan, best_plan, plans
 from advgen.synthesizer.rendering import render
-from advgen.templates.blocks.faster import choose_tuning
+from advgen.templates.blocks.acceleration.tuning import choose_tuning
 from advgen.templates.blocks.outputs import read_scores
 
 TUNING_PAYS_FROM = 60  # passes

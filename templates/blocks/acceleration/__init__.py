@@ -1,0 +1,1 @@
+"""Cheaper passes through a network."""

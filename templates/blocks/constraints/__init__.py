@@ -1,0 +1,1 @@
+"""What a perturbation must respect: distances, a camera and attack detectors."""

@@ -1,0 +1,1 @@
+"""Blocks and helpers that serve all optimisers: readers, targets, objectives and keepers."""

@@ -1,0 +1,1 @@
+"""Estimators: they add a gradient to an outcome, or reshape the gradient of another."""

@@ -1,0 +1,1 @@
+"""Optimisers that follow a gradient within a given ball."""

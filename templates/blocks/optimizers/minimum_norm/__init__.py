@@ -1,0 +1,1 @@
+"""Optimisers that search for the smallest perturbation by themselves."""

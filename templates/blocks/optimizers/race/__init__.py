@@ -1,0 +1,1 @@
+"""The race: many short searches that share one budget."""

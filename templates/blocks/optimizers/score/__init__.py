@@ -1,0 +1,1 @@
+"""Optimisers that need only the model's scores."""

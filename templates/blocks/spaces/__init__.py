@@ -1,0 +1,1 @@
+"""What a perturbation is, and how it changes an image."""

@@ -1,0 +1,1 @@
+"""One module for each task: its targets, its criterion, and whatever else only it needs."""
