@@ -689,6 +689,7 @@ class Problem:
 
     def search(self, rows: Rows, optimizer: Optimizer) -> Outcome:
         """Each row's best `delta`, with its `met`. Finished rows are dropped between two steps."""
+        rows.ball = replace(rows.ball)  # dropping rows must not touch a ball that others hold
         rows.slot = torch.arange(len(rows.low), device=rows.low.device)
         rows.best, rows.done = torch.zeros_like(rows.low), rows.slot < 0
         rows.met = rows.low.new_full(rows.slot.shape, -math.inf)
@@ -1059,4 +1060,4 @@ def borrowed(seed: int, *networks: Any) -> Iterator[None]:
                 module.training = training
 
 
-# As generated, the lines above had the checksum 6a30c500e5e84832
+# As generated, the lines above had the checksum f16440632337689e

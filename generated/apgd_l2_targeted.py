@@ -459,6 +459,7 @@ class Problem:
 
     def search(self, rows: Rows, optimizer: Optimizer) -> Outcome:
         """Each row's best `delta`, with its `met`. Finished rows are dropped between two steps."""
+        rows.ball = replace(rows.ball)  # dropping rows must not touch a ball that others hold
         rows.slot = torch.arange(len(rows.low), device=rows.low.device)
         rows.best, rows.done = torch.zeros_like(rows.low), rows.slot < 0
         rows.met = rows.low.new_full(rows.slot.shape, -math.inf)
@@ -620,4 +621,4 @@ def borrowed(seed: int, *networks: Any) -> Iterator[None]:
                 module.training = training
 
 
-# As generated, the lines above had the checksum 9e708c987a9bcd38
+# As generated, the lines above had the checksum 50a7f9d0da0b0aaf

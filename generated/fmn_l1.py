@@ -461,6 +461,7 @@ class Problem:
 
     def search(self, rows: Rows, optimizer: Optimizer) -> Outcome:
         """Each row's best `delta`, with its `met`. Finished rows are dropped between two steps."""
+        rows.ball = replace(rows.ball)  # dropping rows must not touch a ball that others hold
         rows.slot = torch.arange(len(rows.low), device=rows.low.device)
         rows.best, rows.done = torch.zeros_like(rows.low), rows.slot < 0
         rows.met = rows.low.new_full(rows.slot.shape, -math.inf)
@@ -629,4 +630,4 @@ def borrowed(seed: int, *networks: Any) -> Iterator[None]:
                 module.training = training
 
 
-# As generated, the lines above had the checksum 21a6300f8253beab
+# As generated, the lines above had the checksum 71ce9aa0a5a4dc20

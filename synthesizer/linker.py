@@ -58,18 +58,13 @@ class Linked:
         first: dict[str, str] = {}
         seen: set[str] = set()
 
-        def can_lead(item: Definition | Import) -> bool:
-            return isinstance(item, Import) or (
-                not _is_harness(item) and all(map(can_lead, item.prerequisites))
-            )
-
         def visit(item: Definition | Import) -> None:
             if isinstance(item, Import) or item.name in seen:
                 return
             seen.add(item.name)
             uses = [each for each in item.uses if isinstance(each, Definition)]
             helpers = sorted((each for each in uses if not _is_harness(each)), key=_reading_order)
-            if all(map(can_lead, item.prerequisites)) and not self._alias(item):
+            if _precedes_harness(item) and not self._alias(item):
                 constants = [each for each in helpers if not _is_plain(each)]
                 for each in *item.prerequisites, *constants:
                     visit(each)
@@ -96,6 +91,14 @@ def _joined(sources: Iterable[str]) -> str:
 
 def _is_harness(definition: Definition) -> bool:
     return any(definition.file.path.is_relative_to(BLOCKS_FOLDER / each) for each in HARNESS)
+
+
+def _precedes_harness(definition: Definition) -> bool:
+    """Whether Python can define it before the harness. A constant may call what it uses."""
+    if not _is_plain(definition):
+        return not any(map(_is_harness, _closure(definition, set())))
+    needed = [each for each in definition.prerequisites if isinstance(each, Definition)]
+    return all(not _is_harness(each) and _precedes_harness(each) for each in needed)
 
 
 def _reading_order(item: Definition | Import) -> tuple[str, int]:

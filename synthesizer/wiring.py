@@ -20,6 +20,8 @@ from advgen.synthesizer.plan import Plan, settable
 from advgen.synthesizer.resolver import Choice
 from advgen.synthesizer.signatures import INPUTS, Parameter
 
+UNPACK_MAP = "core/packed_maps.py:unpack_map"
+
 
 @dataclass(frozen=True)
 class Argument:
@@ -76,8 +78,12 @@ class Wiring:
 
     @property
     def constants(self) -> list[str]:
+        """What has to stand above `attack`, because its defaults use it."""
         long = [each for each in self.arguments if each.is_constant]
-        return [layout(f"{each.default} = ", literal(each.value)) for each in long]
+        lines = [layout(f"{each.default} = ", literal(each.value)) for each in long]
+        if any(isinstance(each.value, LabelMap) for each in long):
+            return [f"\n{definition(UNPACK_MAP).source}\n\n", *lines]
+        return lines
 
     @property
     def result(self) -> str:
@@ -131,7 +137,7 @@ class Wiring:
         )
         self.uses += parameter.file.resolve_all(parameter.annotation)
         if isinstance(value, LabelMap):
-            self.uses.append(definition("core/packed_maps.py:unpack_map"))
+            self.uses += definition(UNPACK_MAP).uses
         if "math.inf" in str(literal(value)):
             self.uses.append(Import("math"))
         return name

@@ -15,6 +15,12 @@ from advgen.synthesizer.plan import best_plan
 from advgen.synthesizer.presets import presets
 
 CONFIG = Path(__file__).parents[1] / "pyproject.toml"
+UNUSUAL = {
+    "with_a_map": {"specificity": {"static-target": {"target": [[0, 1], [1, 0]]}}},
+    "with_a_list": {"specificity": {"static-target": {"target": list(range(30))}}},
+    "with_a_mask": {"scope": "universal", "input-constraint": {"spatial": {"mask": [[0, 1]]}}},
+    "with_detectors": {"imperceptibility": "detector", "blocks": {"objective": "safety-margin"}},
+}
 every_preset = pytest.mark.parametrize("name", presets())
 
 
@@ -33,6 +39,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("generated")
     for name in presets():
         (folder / f"attack_{name.replace('-', '_')}.py").write_text(advgen.generate(name))
+    for name, spec in UNUSUAL.items():
+        (folder / f"{name}.py").write_text(advgen.generate(spec, script=True))
     return folder
 
 
