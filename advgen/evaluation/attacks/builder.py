@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advgen.evaluation.attacks import remedies
 from advgen.evaluation.attacks.attack import Attack, expected_passes
 from advgen.evaluation.attacks.threat_model import WHITE_BOX, unpinned
-from advgen.evaluation.checks import Check, Status
+from advgen.evaluation.checks import Check
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.verify.adapter import ModelAdapter
-from advgen.evaluation.verify.probes import Gradients, Traits, gradient_health, has_graded_scores
+from advgen.evaluation.verify.probes import Traits, has_graded_scores
 from advgen.ontology.findings import SpecError
 from advgen.ontology.spec import Spec
 from advgen.synthesizer.filling import fill
@@ -29,17 +30,6 @@ TUNING_PAYS_FROM = 60  # passes
 AVERAGING_CANDIDATES = 12
 GOAL_DIMENSIONS = "specificity", "scope", "imperceptibility", "input-constraint"
 
-GRADIENTS: dict[Gradients, tuple[Status, str]] = {
-    "alive": ("passed", "Gradients reach the image, and are finite."),
-    "patchy": ("remedied", "Some gradients are NaN or infinite; the attack bounded them."),
-    "revivable": (
-        "remedied",
-        "The model rounds or detaches, which kills its gradients; the attack passed them"
-        " straight through those steps.",
-    ),
-    "dead": ("remedied", "The model has no usable gradients, so the attack did without them."),
-}
-
 
 @dataclass
 class AttackBuilder:
@@ -53,7 +43,7 @@ class AttackBuilder:
     detectors: Sequence[Any] = ()
     is_distributed: bool = False
     checks: list[Check] = field(default_factory=list)
-    health: dict[ModelAdapter, Gradients] = field(default_factory=dict)
+    gradient_remedies: dict[ModelAdapter, remedies.Remedy] = field(default_factory=dict)
 
     def build(self, stated: Spec, requested: Sequence[Any]) -> tuple[Spec, list[Attack]]:
         """The attacks, and the one threat model that covers them all.
@@ -85,7 +75,7 @@ class AttackBuilder:
 
     def without_gradients(self, spec: Spec) -> Attack:
         """The strongest attack on the same goal that has no use for the victim's gradients."""
-        return self._ready(self._black_box(spec), self.victim)
+        return self._ready(self._with_scores(self._black_box(spec)), self.victim)
 
     def with_safety_margin(self, attack: Attack) -> Attack:
         """The same attack with the parameter `clearance`, if it reads scores."""
@@ -123,7 +113,9 @@ class AttackBuilder:
         blocks = {choice.block.name for choice in attack.plan.choices()}
         return (
             backpropagates(attack.plan)
-            and any(attack.model is each for each, now in self.health.items() if now == "alive")
+            and any(
+                attack.model is m for m, each in self.gradient_remedies.items() if each.may_tune
+            )
             and not self.traits.is_random
             and not attack.provides("second-order")
             and not blocks & {"accelerated", "overfired"}  # the latter hooks the model's layers
@@ -140,6 +132,8 @@ class AttackBuilder:
             raise InputError("the model gives labels only: state `model-knowledge: label-only`")
         if backpropagates(plan):
             plan = self._with_live_gradients(plan, searched)
+        else:
+            plan = self._with_scores(plan)
         if traits.is_random:
             plan = self._with_averaging(plan, is_named)
         if self.is_distributed and plan.provides("shared"):
@@ -174,22 +168,26 @@ class AttackBuilder:
         pinned = dict(plan.stated.blocks)
         for role, pin in blocks.items():
             below = pinned.get(role, [])
-            pinned[role] = [pin, *(below if isinstance(below, list) else [below])]
+            pinned[role] = [*_as_list(pin), *_as_list(below)]
         attack = plan.preset.name if plan.preset else None
         spec = plan.spec if plan.stated.chosen("optimization") else unpinned(plan.spec)
         pins = {"attack": attack, "blocks": pinned, "parameters": plan.spec.parameters}
         return best_plan(spec.model_copy(update=pins), self.extensions)
 
     def _with_live_gradients(self, plan: Plan, model: ModelAdapter) -> Plan:
-        if model not in self.health:
-            self.health[model] = gradient_health(model, self.sample)
-        health = self.health[model]
-        self.checks.append(Check("gradients", *GRADIENTS[health]))
-        if health == "revivable":
-            return self._repinned(plan, reader="straight-through")
-        if health == "dead" and plan.provides("transfer"):
+        if model not in self.gradient_remedies:
+            self.gradient_remedies[model] = remedies.for_gradients(model, self.sample)
+        remedy = self.gradient_remedies[model]
+        self.checks += remedy.checks
+        if remedy.has_gradients:
+            return self._repinned(plan, reader=remedy.readers) if remedy.readers else plan
+        if plan.provides("transfer"):
             raise InputError("the surrogate has no usable gradients")
-        return self._black_box(plan.spec) if health == "dead" else plan
+        return self._with_scores(self._black_box(plan.spec))
+
+    def _with_scores(self, plan: Plan) -> Plan:
+        readers = remedies.for_scores(self.victim).readers if plan.provides("scores") else []
+        return self._repinned(plan, reader=readers) if readers else plan
 
     def _black_box(self, spec: Spec) -> Plan:
         access = (
@@ -218,6 +216,10 @@ class AttackBuilder:
         # Differences average by themselves, if their probes are wide enough to beat the noise.
         wide = plan.spec.model_copy(update={"parameters": {"probe": 0.1} | plan.spec.parameters})
         return self._repinned(replace(plan, spec=wide), keeper="keep-last")
+
+
+def _as_list(pin: Any) -> list[Any]:
+    return pin if isinstance(pin, list) else [pin]
 
 
 def backpropagates(plan: Plan) -> bool:
