@@ -3,6 +3,7 @@
 import itertools
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import torch
@@ -54,9 +55,10 @@ def make_inputs(arguments):
         if images in flags:
             labels, masks = flags.get(f"{prefix}labels"), flags.get(f"{prefix}masks")
             make_images(flags[images], labels, masks, seed=len(prefix))
-    if arguments[0] in ("apply", "compare"):
-        for run in filter(is_missing, arguments[1 : 3 if arguments[0] == "compare" else 2]):
-            make_run(run)
+    if arguments[0] in ("apply", "compare") and is_missing(arguments[1]):
+        make_run(arguments[1])
+    if arguments[0] == "compare" and is_missing(arguments[2]):
+        shutil.copytree(arguments[1], arguments[2])
     if arguments[0] == "apply":
         make_images(arguments[2])
 
