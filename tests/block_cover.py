@@ -35,6 +35,7 @@ GOALS = [
     {"static-target": {"image": 0}},
     {"dynamic-target": {"remove": [1]}},
     {"confusing-target": {"classes": [1], "grow": 1}},
+    {"static-target": {"target": "least-likely"}},
 ]
 ACCESS = [
     *[{"model-knowledge": "white-box"}] * 4,
@@ -64,9 +65,11 @@ def draw_threat_model(draw):
         **draw.choice(SCOPES),
         **draw.choice(ACCESS),
     }
-    # No attack can aim at these: a goal that depends on unseen images, or one turn for all images.
+    # No attack can aim at these: a goal that depends on what it cannot see, or one turn for all.
     is_blind = "data-basis" in spec and spec["specificity"] not in GOALS[:3]
     is_shared = "scope" in spec or "data-basis" in spec
+    sees_no_scores = spec["model-knowledge"] in ("label-only", "full-black-box")
+    is_blind |= sees_no_scores and spec["specificity"] == GOALS[-1]
     if is_blind or (is_shared and bound.get("measure") == "rotation-translation"):
         return draw_threat_model(draw)
     if draw.random() < 0.04:  # a region in any colour

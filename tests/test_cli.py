@@ -89,8 +89,9 @@ def test_evaluate_writes_a_run_that_can_be_repeated(images, tmp_path, data):
     run = tmp_path / answer["folder"]
     assert json.loads((run / "results.json").read_text())["format"] == 1
     assert Image.open(run / "before_after.png").width > 100
-    body = (run / "attack.py").read_text().partition("\nimport ")[2]
-    assert body == advgen.generate(run / "spec.yaml").partition("\nimport ")[2]
+    stored, fresh = (run / "attack.py").read_text(), advgen.generate(run / "spec.yaml")
+    code = [each[each.index("\nimport ") : each.rindex("\n#")] for each in (stored, fresh)]
+    assert code[0] == code[1]
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,8 @@ def progress(spec, model, x, images):
     [goal], wanted = spec.chosen("specificity"), torch.ones_like(labels)
     if "image" in spec.values("specificity.static-target"):
         wanted = labels[:1].expand_as(labels)
+    if spec.values("specificity.static-target").get("target") == "least-likely":
+        wanted = clean.argmin(1, keepdim=True)
     if goal in ("untargeted", "dynamic-target"):
         sign, wanted, counted = -1, labels, (labels == 1) | (goal == "untargeted")
     else:
