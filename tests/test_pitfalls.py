@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
+from hiding_models import with_reversed_gradients
 from oracles import DEVICES, Wrapped, linear, lp, pixelwise, robust, size
 from PIL import Image
 from torch import nn
@@ -117,7 +118,7 @@ def test_a_model_outside_torch_is_attacked_without_gradients():
 @pytest.mark.parametrize("attack", [None, "pgd"])
 def test_misleading_gradients_are_noticed_and_bypassed(attack):
     model, x, y = linear(2, count=24)
-    masked = Wrapped(model, lambda model, x: 2 * model(x).detach() - model(x))
+    masked = Wrapped(model, with_reversed_gradients)
     result = advgen.evaluate(SPEC, masked, x, y, attack=attack)
     assert status(result, "without a bound") == "remedied"
     assert torch.equal(~result.success, answer(model, x, y))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+from hiding_models import with_reversed_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import Counter, Wrapped, linear, lp, pixelwise, with_hidden_weights
@@ -138,7 +139,7 @@ def test_a_cap_that_is_enough_and_a_limit_on_queries_withhold_nothing(spec):
 
 def test_a_cap_does_not_hide_misleading_gradients():
     model, x, y = linear(2, count=8)
-    masked = Wrapped(model, lambda model, x: 2 * model(x).detach() - model(x))
+    masked = Wrapped(model, with_reversed_gradients)
     assert advgen.evaluate(lp("linf", 0.03, passes=500), masked, x, y, attack="pgd").withheld
 
 

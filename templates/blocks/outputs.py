@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 Reader = Callable[[Any, Tensor], Tensor]
 
@@ -30,20 +29,3 @@ def as_scores(output: Any, images: Tensor) -> Tensor:
 def read_scores(network: Any, images: Tensor) -> Tensor:
     """The network's outputs as they are."""
     return as_scores(prediction_in(network(images)), images)
-
-
-class StraightThrough(TorchFunctionMode):
-    """Within it, rounding and detaching keep their value but pass gradients on unchanged."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        blocks = getattr(func, "__name__", "") in ("round", "floor", "ceil", "trunc", "detach")
-        if blocks and args and args[0].requires_grad:
-            return result.detach() + (args[0] - args[0].detach())
-        return result
-
-
-def straight_through(network: Any, images: Tensor, *, reader: Reader) -> Tensor:
-    """The same scores, with gradients that get past quantisation."""
-    with StraightThrough():
-        return reader(network, images)

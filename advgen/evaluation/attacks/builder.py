@@ -14,7 +14,7 @@ from advgen.evaluation.attacks.attack import Attack, expected_passes
 from advgen.evaluation.attacks.threat_model import WHITE_BOX, unpinned
 from advgen.evaluation.checks import Check
 from advgen.evaluation.errors import InputError
-from advgen.evaluation.verify.adapter import ModelAdapter
+from advgen.evaluation.verify.adapter import ModelAdapter, WithBlocks, reader_of
 from advgen.evaluation.verify.probes import Traits, has_graded_scores
 from advgen.ontology.findings import SpecError
 from advgen.ontology.spec import Spec
@@ -24,7 +24,6 @@ from advgen.synthesizer.library import Extensions
 from advgen.synthesizer.plan import NoPlan, Plan, best_plan, plans
 from advgen.synthesizer.rendering import render
 from advgen.templates.blocks.acceleration.tuning import choose_tuning
-from advgen.templates.blocks.outputs import read_scores
 
 TUNING_PAYS_FROM = 60  # passes
 AVERAGING_CANDIDATES = 12
@@ -55,7 +54,8 @@ class AttackBuilder:
         filled: list[Spec] = []
         for each in requested:
             if callable(each):
-                attacks.append(Attack(getattr(each, "__name__", "callable"), each, self.victim))
+                name = getattr(each, "__name__", "callable")
+                attacks.append(Attack(name, each, WithBlocks(self.victim)))
                 continue
             named = stated.model_copy(update={"attack": each or stated.attack})
             if filled:
@@ -98,7 +98,9 @@ class AttackBuilder:
         may_round = all(map(plan.provides, ("individual", "bounded", "direct")))
         may_round &= not (is_graded or plan.provides("limited")) and sample.dtype == torch.float32
         try:
-            return choose_tuning(read_scores, model, sample, may_round, passes / 2)
+            return choose_tuning(
+                reader_of(model.reader.blocks), model, sample, may_round, passes / 2
+            )
         except torch.OutOfMemoryError:
             return "none"
 
@@ -127,9 +129,12 @@ class AttackBuilder:
         if "model-basis.surrogate-model" in plan.spec:
             self._require_surrogates()
         if plan.provides("transfer"):
-            model, (searched, traits) = self._ensemble(), next(iter(self.surrogates.items()))
+            model = self._ensemble(self._surrogates_share_remedies())
+            searched, traits = next(iter(self.surrogates.items()))
         if not traits.has_scores and plan.provides("scores"):
-            raise InputError("the model gives labels only: state `model-knowledge: label-only`")
+            may_look_inside = WHITE_BOX in plan.spec or plan.provides("transfer")
+            if not (may_look_inside and self._gradient_remedy(searched).has_gradients):
+                raise InputError("the model gives labels only: state `model-knowledge: label-only`")
         if backpropagates(plan):
             plan = self._with_live_gradients(plan, searched)
         else:
@@ -154,14 +159,27 @@ class AttackBuilder:
         lanes = getattr(module, "LANES", ())
         attack = Attack(plan.name, module.attack, model, plan, source, {}, lanes, tuning)
         if attack.takes("surrogate"):
-            attack.inputs["surrogate"] = self._ensemble()
+            attack.inputs["surrogate"] = self._ensemble(is_pinned=False)
         if attack.takes("detectors"):
             attack.inputs["detectors"] = self.detectors
         return attack
 
-    def _ensemble(self) -> torch.nn.Module:
-        members = list(self.surrogates)
+    def _ensemble(self, is_pinned: bool) -> torch.nn.Module:
+        """The surrogates. Each brings its own remedies, unless the plan pins them for all."""
+        members = [
+            each if is_pinned else WithBlocks(each, self._gradient_remedy(each).blocks)
+            for each in self.surrogates
+        ]
         return members[0] if len(members) == 1 else torch.nn.ModuleList(members)
+
+    def _surrogates_share_remedies(self) -> bool:
+        first, *others = (self._gradient_remedy(each).blocks for each in self.surrogates)
+        return all(each == first for each in others)
+
+    def _gradient_remedy(self, model: ModelAdapter) -> remedies.Remedy:
+        if model not in self.gradient_remedies:
+            self.gradient_remedies[model] = remedies.for_gradients(model, self.sample)
+        return self.gradient_remedies[model]
 
     def _repinned(self, plan: Plan, **blocks: Any) -> Plan:
         """The same attack with wrappers added, each around what the spec pins for its role."""
@@ -175,12 +193,12 @@ class AttackBuilder:
         return best_plan(spec.model_copy(update=pins), self.extensions)
 
     def _with_live_gradients(self, plan: Plan, model: ModelAdapter) -> Plan:
-        if model not in self.gradient_remedies:
-            self.gradient_remedies[model] = remedies.for_gradients(model, self.sample)
-        remedy = self.gradient_remedies[model]
+        remedy = self._gradient_remedy(model)
         self.checks += remedy.checks
         if remedy.has_gradients:
-            return self._repinned(plan, reader=remedy.readers) if remedy.readers else plan
+            is_pinned = model is self.victim or self._surrogates_share_remedies()
+            readers = remedy.readers if is_pinned else []
+            return self._repinned(plan, reader=readers) if readers else plan
         if plan.provides("transfer"):
             raise InputError("the surrogate has no usable gradients")
         return self._with_scores(self._black_box(plan.spec))

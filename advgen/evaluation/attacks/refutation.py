@@ -84,7 +84,7 @@ def _stretch(observer: Observer, shard: Shard, name: str, attempt: Attempt) -> A
 
 def _shortfall(observer: Observer, shard: Shard, attempt: Attempt) -> float:
     """The most by which the verifier's scores miss the goal, in the units that attacks see."""
-    scores: Tensor = observer.victim.in_batches(attempt.images, observer.victim)
+    scores: Tensor = observer.victim.in_batches(attempt.images, observer.victim.scores)
     margins = shard.goal.rows(attempt.refuted).margin(scores)
     return max(
         float(margins.max()), LEAST_CLEARANCE * float(scores.nan_to_num(0, 0, 0).abs().max())

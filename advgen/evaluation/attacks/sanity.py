@@ -104,7 +104,8 @@ class SanityChecks:
         """Zero where the scores cannot tell: they are hidden, or in another frame than the goal."""
         if shard.labels_move or not self.builder.traits.has_scores:
             return torch.zeros_like(which, dtype=torch.float32)
-        return shard.goal.rows(which).margin(self.victim.in_batches(images[which], self.victim))
+        scores = self.victim.in_batches(images[which], self.victim.scores)
+        return shard.goal.rows(which).margin(scores)
 
     def _trial(
         self, shard: Shard, sample: Tensor, spec: Spec, seed: int, **parameters: Any

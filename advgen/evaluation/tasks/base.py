@@ -6,7 +6,7 @@ prediction, `detected`, which is true for the images on which an attack detector
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from scipy import stats
@@ -38,23 +38,35 @@ class Model(Protocol):
         """The results of `work` on the CPU, from batches that fit in memory."""
 
 
+@dataclass(frozen=True)
+class ReaderBlock:
+    """A block that wraps an attack's reader. Its name is that of its function."""
+
+    function: Callable[..., Tensor]
+    parameters: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def pin(self) -> Any:
+        name = self.function.__name__.replace("_", "-")
+        return {name: dict(self.parameters)} if self.parameters else name
+
+
 class Reader(ABC):
     """Turns the output of one model into a tensor with a row for each image."""
 
     classes: int | None = None  # if the outputs tell their number
     has_scores: bool = True  # false if the model only gives its decisions
+    blocks: Sequence[ReaderBlock] = ()  # that bring what is read into a form that suits an attack
+    # Takes the place of those if the output is a hard decision, and the adversary may look inside.
+    behind_decisions: ReaderBlock | None = None
 
     @abstractmethod
     def read(self, model: Model, images: Tensor) -> Tensor:
         """The values that predictions are decoded from."""
 
-    def for_attack(self, model: Model, images: Tensor) -> Tensor:
-        """The same in the form that suits an attack."""
-        return self.read(model, images)
-
     @abstractmethod
-    def confidence(self, output: Tensor) -> Tensor:
-        """A differentiable number that any working attack would move, summed over the images."""
+    def confidence(self, output: Tensor, clean: Tensor) -> Tensor:
+        """How firmly each output holds to the clean one's prediction. An attack would lower it."""
 
     def checks(self) -> list[Check]:
         return []

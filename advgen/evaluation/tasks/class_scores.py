@@ -6,38 +6,29 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from advgen.evaluation.checks import Check
 from advgen.evaluation.errors import InputError
-from advgen.evaluation.tasks.base import Model, Reader
-from advgen.evaluation.tasks.outputs import prediction_in, scores_in, tensor_in
+from advgen.evaluation.tasks.base import Model, Reader, ReaderBlock
+from advgen.evaluation.tasks.outputs import prediction_in, scores_in
+from advgen.templates.blocks.recovery.decisions import scores_behind
+from advgen.templates.blocks.recovery.logits import (
+    LastActivation,
+    log_probabilities,
+    logits_behind,
+    rescaled,
+)
 
 Form = Literal["logits", "probabilities", "one probability", "one log-probability", "labels"]
 USUAL_SPREAD = 0.05, 100  # of logits; beyond it, losses vanish or saturate
 ROUNDING = 1e-3  # by which a probability may leave [0, 1]
 
 
-class LastActivation(TorchFunctionMode):
-    """Remembers the last softmax or sigmoid, so that the logits behind it can be had."""
-
-    last: tuple[Tensor, Tensor] | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if getattr(func, "__name__", "") in ("softmax", "sigmoid", "log_sigmoid") and args:
-            self.last = args[0], result
-        return result
-
-
-def logits_behind(model: Model, images: Tensor) -> Tensor | None:
+def logits_in(model: Model, images: Tensor) -> Tensor | None:
     """What a last softmax or sigmoid was given, if the model ends in one."""
     with LastActivation() as watcher:
-        output = tensor_in(model.output(images))
-    if not watcher.last or watcher.last[1].numel() != output.numel():
-        return None
-    logits, activated = (each.reshape(output.shape) for each in watcher.last)
-    return scores_in(logits, images) if torch.equal(activated.to(output), output) else None
+        output = prediction_in(model.output(images), images)
+    return watcher.logits_of(output if output.ndim == 4 else output[:, :, None, None])
 
 
 @dataclass
@@ -51,6 +42,13 @@ class ClassScores(Reader):
 
     def __post_init__(self) -> None:
         self.has_scores = self.form != "labels"
+        self.behind_decisions, self.blocks = ReaderBlock(scores_behind), []
+        if self.form not in ("logits", "labels"):
+            self.blocks.append(
+                ReaderBlock(logits_behind if self.shows_logits else log_probabilities)
+            )
+        if self.temperature != 1:
+            self.blocks.append(ReaderBlock(rescaled, {"temperature": self.temperature}))
 
     def read(self, model: Model, images: Tensor) -> Tensor:
         if self.form in ("logits", "probabilities"):
@@ -60,7 +58,7 @@ class ClassScores(Reader):
             self._require(values == values.long(), "whole numbers")
             return values.long()
         values = values.exp() if self.form == "one log-probability" else values
-        self._require(~((values - 0.5).abs() > 0.5 + ROUNDING), "between 0 and 1")
+        self._require(~(0.5 + ROUNDING - (values - 0.5).abs() < 0), "between 0 and 1")
         return torch.cat([1 - values, values], 1).relu()
 
     def _require(self, holds: Tensor, expected: str) -> None:
@@ -70,24 +68,20 @@ class ClassScores(Reader):
                 f" all {expected}, but a later one is not. If it is a logit, return its sigmoid"
             )
 
-    def for_attack(self, model: Model, images: Tensor) -> Tensor:
-        output = logits_behind(model, images) if self.shows_logits else None
-        if output is None:
-            output = self.read(model, images)
-            output = output if self.form in ("logits", "labels") else (output + 1e-38).log()
-        return output if self.temperature == 1 else output / self.temperature
-
-    def confidence(self, output: Tensor) -> Tensor:
-        best = output.topk(2, 1).values
-        return (best[:, 0] - best[:, 1]).sum()
+    def confidence(self, output: Tensor, clean: Tensor) -> Tensor:
+        if not output.is_floating_point():
+            return (output == clean).flatten(1).float().mean(1)
+        label = clean.argmax(1, keepdim=True).to(output.device)
+        rival = output.scatter(1, label, -torch.inf).amax(1, keepdim=True)
+        return (output.gather(1, label) - rival).flatten(1).mean(1)
 
     def checks(self) -> list[Check]:
         if self.form == "labels":
             return []
         if self.form != "logits":
-            return [
-                Check("scores", "remedied", f"The model gives {self.form}; attacks got logits.")
-            ]
+            remedy = "the logits behind them" if self.shows_logits else "their logarithms"
+            detail = f"The model gives {self.form}; attacks got {remedy}."
+            return [Check("scores", "remedied", detail)]
         if self.temperature != 1:
             detail = f"The logits span {10 * self.temperature:.3g}; attacks got them rescaled."
             return [Check("scores", "remedied", detail)]
@@ -104,7 +98,7 @@ def class_scores_of(
         raise InputError("the model's scores for clean images are all NaN")
     is_single, in_unit = values.shape[1] == 1, bool(((values >= 0) & (values <= 1)).all())
     may_be_activated = in_unit or (is_single and bool((values <= 0).all()))
-    behind = logits_behind(model, images[:1].clone()) if may_be_activated else None
+    behind = logits_in(model, images[:1].clone()) if may_be_activated else None
     if is_single and behind is not None:
         form: Form = "one probability" if in_unit else "one log-probability"
     elif is_single:
@@ -114,13 +108,13 @@ def class_scores_of(
         form = "probabilities" if behind is not None or (in_unit and sums_to_one) else "logits"
     if form == "labels":
         return ClassScores(form, None)
-    reader = ClassScores(form, max(2, values.shape[1]), is_white_box and behind is not None)
-    logits = behind if reader.shows_logits else scores_in(output, images)
-    if logits is not None and (reader.shows_logits or form == "logits"):
+    shows_logits, temperature = is_white_box and behind is not None, 1.0
+    logits = behind if shows_logits else scores_in(output, images)
+    if logits is not None and (shows_logits or form == "logits"):
         spread = _spread(logits)
         if spread > 0 and not USUAL_SPREAD[0] < spread < USUAL_SPREAD[1]:
-            reader.temperature = spread / 10
-    return reader
+            temperature = float(f"{spread / 10:.2g}")  # short, since it stands in the source
+    return ClassScores(form, max(2, values.shape[1]), shows_logits, temperature)
 
 
 def _form_of_single_output(model: Model, first: Tensor, survey: Callable[[], Tensor]) -> Form:

@@ -1,7 +1,8 @@
 """The model under test, behind the one interface that evaluation and the attacks call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from advgen.evaluation.errors import InputError
-from advgen.evaluation.tasks.base import Reader
+from advgen.evaluation.tasks.base import Reader, ReaderBlock
+from advgen.templates.blocks.outputs import read_scores
 
 Result = TypeVar("Result")
 BATCH_PIXELS = 2**19
@@ -60,6 +62,7 @@ class ModelAdapter(nn.Module):
             raise InputError(f"the model must be callable, not {type(model).__name__}")
         self.model, self.counter = model, PassCounter(on_passes)
         self.batch_size: int | None = None
+        self.operations: frozenset[str] = frozenset()  # of torch, as the probes saw the model call
 
     def placed(self, images: Tensor) -> Tensor:
         """On the model's device and in its precision."""
@@ -78,8 +81,16 @@ class ModelAdapter(nn.Module):
         return self.reader.read(self, images)
 
     def forward(self, images: Tensor) -> Tensor:
-        """What an attack sees."""
-        return self.reader.for_attack(self, images)
+        """What a generated attack is given. It brings its own remedies, as blocks."""
+        return self.read(images)
+
+    def scores(self, images: Tensor, blocks: Sequence[ReaderBlock] | None = None) -> Tensor:
+        """What an attack sees through these blocks, by default those that its scores need."""
+        blocks = self.reader.blocks if blocks is None else blocks
+        if not blocks:
+            return self.read(images)
+        scores = reader_of(blocks)(self, images)
+        return scores.flatten(1) if scores.shape[2:] == (1, 1) else scores
 
     def map_batches(self, images: Tensor, work: Callable[[Tensor], Result]) -> list[Result]:
         size = self.batch_size or 1 + BATCH_PIXELS // images[0, 0].numel()
@@ -94,3 +105,22 @@ class ModelAdapter(nn.Module):
 
     def in_batches(self, images: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
         return torch.cat(self.map_batches(images, lambda batch: work(batch).cpu()))
+
+
+class WithBlocks(nn.Module):
+    """A model with its remedies built in, for an attack in which they cannot be pinned."""
+
+    def __init__(self, model: ModelAdapter, blocks: Sequence[ReaderBlock] | None = None) -> None:
+        super().__init__()
+        self.model, self.blocks = model, blocks
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model.scores(images, self.blocks)
+
+
+def reader_of(blocks: Sequence[ReaderBlock]) -> Callable[[Any, Tensor], Tensor]:
+    """As a generated attack has it, if these blocks are pinned in this order."""
+    reader: Callable[[Any, Tensor], Tensor] = read_scores
+    for block in reversed(blocks):
+        reader = partial(block.function, reader=reader, **block.parameters)
+    return reader

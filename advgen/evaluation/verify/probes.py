@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy
 import torch
@@ -12,10 +12,8 @@ from torch import Tensor
 from advgen.evaluation.checks import Check
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.tasks.registry import task_of, tasks
-from advgen.evaluation.verify.adapter import ModelAdapter, blaming_the_model
-from advgen.templates.blocks.outputs import StraightThrough
-
-Gradients = Literal["alive", "patchy", "revivable", "dead"]
+from advgen.evaluation.verify.adapter import ModelAdapter
+from advgen.evaluation.verify.operations import Operations
 
 # A model may draw once for each call, and mostly draw the same. These many calls look for that.
 CALLS_IF_SUSPECT = 200
@@ -38,7 +36,8 @@ def probe(
     """Also gives the adapter its reader. `survey` loads more images, if these leave a doubt."""
     before = _random_state()
     try:
-        output, *_ = model.map_batches(images, model.output)
+        with Operations() as operations:
+            output, *_ = model.map_batches(images, model.output)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -46,11 +45,14 @@ def probe(
             f"the model fails on images of shape {tuple(images.shape)}: {error}"
         ) from error
     draws = _random_state() != before
-    shown = images[: model.batch_size]
+    shown, model.operations = images[: model.batch_size], frozenset(operations.called)
     task = task_of(output, shown)
     model.reader = reader = tasks()[task].reader_for(model, output, shown, survey, is_white_box)
+    is_dynamic = any(name.endswith("_dynamic") for name in model.operations)
+    if is_dynamic:
+        model.batch_size = 1
     is_random, depends_on_batch = _unsteadiness(model, images, draws)
-    checks = [] if is_random else [_steadiness(depends_on_batch)]
+    checks = [] if is_random else [_steadiness(depends_on_batch, is_dynamic)]
     return Traits(task, reader.classes, reader.has_scores, is_random, (*checks, *reader.checks()))
 
 
@@ -82,7 +84,13 @@ def _unsteadiness(model: ModelAdapter, images: Tensor, draws: bool) -> tuple[boo
     return is_random or (draws and not model.reader.has_scores), among_others
 
 
-def _steadiness(depends_on_batch: bool) -> Check:
+def _steadiness(depends_on_batch: bool, is_dynamic: bool) -> Check:
+    if is_dynamic and not depends_on_batch:
+        detail = (
+            "Dynamic quantisation takes its ranges from the whole batch, so each verdict comes from"
+            " a pass with that image alone."
+        )
+        return Check("steady outputs", "remedied", detail)
     if not depends_on_batch:
         return Check("steady outputs", "passed", "The same image gives the same output.")
     return Check(
@@ -93,46 +101,12 @@ def _steadiness(depends_on_batch: bool) -> Check:
     )
 
 
-def gradient_health(model: ModelAdapter, images: Tensor) -> Gradients:
-    """Patchy gradients are usable, but NaN or infinite in places."""
-    gradient = _gradient(model, images)
-    if _is_usable(gradient):
-        return "alive" if gradient.isfinite().all() else "patchy"
-    with StraightThrough():
-        return "revivable" if _is_usable(_gradient(model, images)) else "dead"
-
-
 def has_graded_scores(model: ModelAdapter, images: Tensor) -> bool:
     """Whether the scores tell more than the label does."""
+    if not model.reader.has_scores:
+        return False
     noisy = (images + 0.03 * torch.randn_like(images)).clamp(0, 1)
-    before, after = (model.in_batches(each, model).sort(1).values for each in (images, noisy))
+    before, after = (
+        model.in_batches(each, model.scores).sort(1).values for each in (images, noisy)
+    )
     return not torch.equal(before, after)
-
-
-def _is_usable(gradient: Tensor) -> bool:
-    return bool(gradient.nan_to_num().flatten(1).any(1).all())
-
-
-def _gradient(model: ModelAdapter, images: Tensor) -> Tensor:
-    """Zero if the model has no derivative. Any other failure is an error of its own."""
-
-    def of_confidence(batch: Tensor) -> Tensor:
-        with torch.enable_grad():
-            confidence = model.reader.confidence(model(batch.requires_grad_().clone()))
-            if not confidence.requires_grad:
-                return torch.zeros_like(batch)
-            with blaming_the_model(" in its backward pass"):
-                return torch.autograd.grad(confidence, batch, materialize_grads=True)[0]
-
-    try:
-        return model.in_batches(images, of_confidence)
-    except RuntimeError as error:
-        if _means_no_derivative(error):
-            return torch.zeros_like(images)
-        raise
-
-
-def _means_no_derivative(error: RuntimeError) -> bool:
-    """As torch words it for `.numpy()` or `out=` on a graph, and for an operator without one."""
-    signs = "requires grad", "require grad", "derivative for", "no autograd formula"
-    return isinstance(error, NotImplementedError) or any(each in str(error) for each in signs)
