@@ -1,0 +1,23 @@
+"""The shape of the source tree. `make lint` checks its layers, with import-linter."""
+
+import grimp
+import networkx
+import pytest
+
+
+@pytest.fixture(scope="module")
+def imports():
+    return grimp.build_graph("advgen", cache_dir=None)
+
+
+def test_import_linter_sees_the_linked_folders(imports):
+    for folder in "ontology", "synthesizer", "templates", "generated":
+        assert imports.find_descendants(f"advgen.{folder}")
+
+
+def test_no_import_cycle_passes_through_an_init_file(imports):
+    """import-linter compares siblings only, so it misses a package that its own module imports."""
+    graph = networkx.DiGraph(
+        {name: list(imports.find_modules_directly_imported_by(name)) for name in imports.modules}
+    )
+    assert [each for each in networkx.strongly_connected_components(graph) if len(each) > 1] == []
