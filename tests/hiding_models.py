@@ -74,6 +74,7 @@ STEPS = {
     "cast": (lambda x: (x * 255 + 0.5).to(torch.uint8) / 255, same),
     "shifts": (lambda x: ((x * 255).byte().flip(1) >> 2 << 2).float() / 255, lambda x: x.flip(1)),
     "bit mask": (lambda x: ((x * 255).int() & 0xFC) / 255, same),
+    "on a limit": (lambda x: (x * 8).round().clamp(0, 8).clamp(max=8) / 8, same),
     "floor division": (lambda x: x * 255 // 4 / 64, same),
     "rounding mode": (lambda x: torch.div(x, 1 / 64, rounding_mode="floor") / 64, same),
     "remainder": (lambda x: x - x % (1 / 64), same),

@@ -266,10 +266,11 @@ def test_onnx_takes_any_batch_and_either_layout(tmp_path, shape):
     assert before != model_fingerprint(save_onnx(tmp_path / "a.onnx", linear(seed=1)[0], shape))
 
 
-def test_onnx_is_attacked_as_a_black_box(tmp_path):
+def test_onnx_with_a_fixed_batch_and_separate_weights_gives_gradients(tmp_path):
     model = save_onnx(tmp_path / "a.onnx", MODEL, [4, 3, 8, 8])
-    result = advgen.evaluate(lp("linf", 0.1), model, X, Y)
+    result = advgen.evaluate(lp("linf", 0.1), model, X, Y, attack="fgsm")
     assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
+    assert result.attacks == ["fgsm"]
 
 
 def test_a_fingerprint_follows_weights_and_normalisation(factory):

@@ -17,6 +17,7 @@ from advgen.templates.blocks.outputs import read_scores
 from advgen.templates.blocks.recovery.bridge import straight_through
 from advgen.templates.blocks.recovery.decisions import scores_behind
 from advgen.templates.blocks.recovery.quantisation import float_twin
+from advgen.templates.blocks.recovery.replay import replayed_twin
 from advgen.templates.blocks.recovery.selections import soft_selection
 
 EPS = 3 / 255
@@ -107,6 +108,72 @@ def test_a_float_twin_has_the_values_of_int8_and_the_gradients_of_the_float_mode
     scores, gradient = scores_and_gradient(small, x, float_twin)
     assert torch.equal(scores, small(x))
     assert functional.cosine_similarity(gradient, scores_and_gradient(model, x)[1]).mean() > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["static", "fx", "rounding"])
+def test_the_kernels_of_torchscript_are_replayed(kind):
+    model, x = seeded(0, Residual).eval(), pictures(8)
+    rounding = Wrapped(model, lambda model, z: model((z * 255).round_().byte() / 255))
+    scripted = torch.jit.trace(rounding if kind == "rounding" else quantised(kind, model, x), x)
+    scores, gradient = scores_and_gradient(scripted, x, replayed_twin)
+    assert torch.equal(scores, scripted(x))
+    assert functional.cosine_similarity(gradient, scores_and_gradient(model, x)[1]).mean() > 0.9
+    result = advgen.evaluate(SPEC, scripted, x, attack="fgsm")
+    assert "TorchScript" in detail(result, "gradients")
+
+
+def exported(folder, model, x, form="float"):
+    from onnxruntime import quantization
+
+    class Images(quantization.CalibrationDataReader):
+        batches = iter([{"x": x.numpy()}])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    plain, path = folder / "float.onnx", folder / f"{form}.onnx"
+    axes = {"x": {0: "n"}}
+    torch.onnx.export(model, (x,), plain, dynamo=False, input_names=["x"], dynamic_axes=axes)
+    unsigned = quantization.QuantType.QUInt8
+    if form == "dynamic":
+        quantization.quantize_dynamic(plain, path, weight_type=unsigned)
+    elif form != "float":
+        layout = quantization.QuantFormat[form]
+        quantization.quantize_static(
+            plain, path, Images(), layout, activation_type=unsigned, weight_type=unsigned
+        )
+    return advgen.load_model(str(path))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("form", ["float", "QDQ", "QOperator", "dynamic"])
+def test_an_onnx_graph_has_its_own_values_and_the_gradients_of_its_source(form, tmp_path):
+    model, x = seeded(0, Residual).eval(), pictures(8)
+    graph = exported(tmp_path, model, x, form)
+    scores, gradient = scores_and_gradient(graph, x, None if form == "float" else straight_through)
+    assert torch.equal(scores, graph(x))
+    likeness = functional.cosine_similarity(gradient, scores_and_gradient(model, x)[1]).mean()
+    assert likeness > (0.9999 if form == "float" else 0.85)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_onnx_graph_is_only_converted_for_a_white_box_adversary(tmp_path):
+    model, x, y = linear(count=24)
+    graph = exported(tmp_path, nn.Sequential(model, nn.Softmax(1)), x)
+    advgen.evaluate(SPEC | {"model-knowledge": {"query-limited": {"queries": 5}}}, graph, x, y)
+    assert graph.twin is None
+    result = advgen.evaluate(SPEC, graph, x, y)
+    assert torch.equal(~result.success, robust(model, x, y, "linf", EPS))
+    assert "onnxruntime" in detail(result, "gradients")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_conversion_that_disagrees_with_onnxruntime_is_not_used(tmp_path, monkeypatch):
+    model, x, y = linear(count=4)
+    monkeypatch.setattr("onnx2pytorch.ConvertModel", lambda graph: linear(seed=1)[0])
+    result = advgen.evaluate(SPEC | {"passes": 20}, exported(tmp_path, model, x), x, y)
+    assert "are off by" in detail(result, "gradients")
 
 
 def winners_by_threshold(z):

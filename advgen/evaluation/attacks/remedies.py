@@ -5,13 +5,14 @@ might help takes a few steps on the real model, and a simpler one stays unless i
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from advgen.evaluation.checks import Check
+from advgen.evaluation.loading.fingerprints import modules_in
 from advgen.evaluation.tasks.base import ReaderBlock
 from advgen.evaluation.verify.adapter import ModelAdapter
 from advgen.evaluation.verify.gradients import GradientTrial
@@ -19,12 +20,14 @@ from advgen.evaluation.verify.operations import OBSTACLES, SELECTIONS
 from advgen.templates.blocks.recovery.bridge import straight_through
 from advgen.templates.blocks.recovery.decisions import DECISIONS, THRESHOLDS
 from advgen.templates.blocks.recovery.quantisation import float_twin
+from advgen.templates.blocks.recovery.replay import replayed_twin
 from advgen.templates.blocks.recovery.selections import soft_selection
 
 CLEARLY_MORE = 1.02  # progress, for which a reader takes the place of a simpler one
 REMEDIES = {
     straight_through: "carried them across it",
     float_twin: "took them from a float twin",
+    replayed_twin: "took them from a replay of its kernels, as TorchScript needs",
     soft_selection: "used a softened backward pass",
 }
 
@@ -51,6 +54,20 @@ def for_scores(model: ModelAdapter) -> Remedy:
 
 def for_gradients(model: ModelAdapter, images: Tensor) -> Remedy:
     """For an attack that takes gradients. It includes what the scores need."""
+    remedy = _measured(model, images)
+    # A model that torch does not run tells where its gradients came from, or why it has none.
+    notes = [note for each in _layers(model) if (note := getattr(each, "gradient_note", ""))]
+    if not notes:
+        return remedy
+    detail = " ".join([*dict.fromkeys(notes), remedy.checks[0].detail])
+    return replace(remedy, checks=[Check("gradients", "remedied", detail)], may_tune=False)
+
+
+def _layers(model: ModelAdapter) -> list[torch.nn.Module]:
+    return [layer for root in modules_in(model.model) for layer in root.modules()]
+
+
+def _measured(model: ModelAdapter, images: Tensor) -> Remedy:
     reader = model.reader
     plain = GradientTrial(model, images, list(reader.blocks))
     if plain.is_usable and not plain.operations.obstacles:
@@ -103,7 +120,10 @@ def _best_bridge(plain: GradientTrial, obstacles: set[str]) -> GradientTrial | N
         trial = GradientTrial(model, plain.images, [ReaderBlock(bridge), *plain.blocks])
         if _does_better(trial, best):
             best = trial
-    return best
+    if best:
+        return best
+    replay = GradientTrial(model, plain.images, [ReaderBlock(replayed_twin), *plain.blocks])
+    return replay if _does_better(replay, None) else None
 
 
 def _does_better(trial: GradientTrial, best: GradientTrial | None) -> bool:

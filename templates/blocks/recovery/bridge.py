@@ -32,7 +32,19 @@ Rule = Callable[..., Any]  # takes an operation's arguments, with twins in the p
 EXITS = ("numpy", "array", "tolist", "dlpack")
 IMPORTS = ("tensor", "as_tensor", "asarray", "new_tensor", "frombuffer")
 ROUNDINGS = ("round", "floor", "ceil", "trunc", "fix", "poisson", "bernoulli", "deepcopy")
-CASTS = ("to", "type", "type_as", "byte", "char", "short", "int", "long", "tensor", "as_tensor")
+CASTS = (
+    "to",
+    "to_copy",
+    "type",
+    "type_as",
+    "byte",
+    "char",
+    "short",
+    "int",
+    "long",
+    "tensor",
+    "as_tensor",
+)
 AUGMENTED = ("iadd", "isub", "imul", "idiv", "iand", "ior", "ilshift", "irshift", "setitem")
 
 
@@ -44,9 +56,16 @@ def true_quotient(values: Any, divisor: Any, **_: Any) -> Any:
     return values / divisor
 
 
+def inclusive_clamp(values: Tensor, *limits: Any, **named: Any) -> Tensor:
+    """Rounded values often lie on a limit, where some versions of torch pass no gradient."""
+    clamped = values.clamp(*limits, **named)
+    return values.where(clamped == values, clamped)
+
+
 STEP_RULES: dict[str, Rule] = {
     **dict.fromkeys((*ROUNDINGS, *CASTS), unchanged),
     **dict.fromkeys(("floordiv", "floor_divide", "div", "divide"), true_quotient),
+    **dict.fromkeys(("clamp", "clip"), inclusive_clamp),
     # A remainder is what rounding takes away, as in `x - x % step`.
     **dict.fromkeys(("remainder", "fmod", "mod", "frac"), lambda values, *_: 0 * values),
 }
@@ -176,12 +195,14 @@ class Bridge(TorchFunctionMode):
     def twin_result(self, func: Any, name: str, args: Any, kwargs: Any, values: Any) -> Any:
         """By a rule, else by the operation itself, else by a linear fit, as for a look-up table."""
         is_foreign = name not in self.rules and operation_library(func) != "aten"
-        if not is_foreign:
+        # An integer among the arguments may be an index, or else a weight that has to be a float.
+        for change in () if is_foreign else (unchanged, as_float):
             with suppress(RuntimeError, TypeError, IndexError):  # it may only take integers
-                twin = self.rules.get(name, func)(*args, **kwargs)
+                twin = self.rules.get(name, func)(*with_tensors(change, args), **kwargs)
                 twin = args[0] if name == "setitem" else twin
                 if any(each.requires_grad for each in tensors_in(twin)):
                     return twin
+                break
         given = [each for each in tensors_in((args, kwargs)) if each.grad_fn is not None]
         for each in given:
             is_alike = isinstance(values, Tensor) and values.shape == each.shape

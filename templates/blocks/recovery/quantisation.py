@@ -95,9 +95,9 @@ def quantised_rules() -> dict[str, Rule]:
         ),
     }
     conversions = "quantize_per_tensor", "quantize_per_channel", "dequantize"
-    return {f"quantized.{name}": rule for name, rule in rules.items()} | dict.fromkeys(
-        conversions, unchanged
-    )
+    named = {f"quantized.{name}": rule for name, rule in rules.items()}
+    named["quantized_max_pool2d"] = torch.max_pool2d
+    return named | dict.fromkeys(conversions, unchanged)
 
 
 class QuantisedBridge(Bridge):

@@ -7,10 +7,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_map
 
 from advgen.evaluation.errors import InputError
 from advgen.evaluation.loading.common import explained, require, some
+from advgen.evaluation.loading.models.onnx_twin import OnnxTwin
+from advgen.templates.blocks.recovery.wrapping import with_gradient_of
 
 ONNX_TYPES = {
     "tensor(float)": torch.float32,
@@ -122,7 +125,7 @@ class Scripted(nn.Module):
 
 
 class Onnx(Program):
-    """Gives scores and no gradients."""
+    """Scores come from onnxruntime. A twin in torch is built once a gradient is asked for."""
 
     def __init__(self, path: Path, device: str, output: str | None = None) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it reports home by default
@@ -144,6 +147,8 @@ class Onnx(Program):
         super().__init__(path, [shape[2], *shape[:2]] if is_last else shape, *sizes)
         self.session, self.source, self.has_channels_last = session, source, is_last
         self.output = _chosen_output(path, [each.name for each in session.get_outputs()], output)
+        self.twin: OnnxTwin | None = None
+        self.gradient_note = ""  # set by the first attempt to build the twin
 
     def run(self, batch: Tensor) -> Tensor:
         dtype = ONNX_TYPES[self.source.type]
@@ -152,11 +157,41 @@ class Onnx(Program):
             if given.min() < 0 or given.max() > 1:
                 raise InputError(f"{self.path} takes 8-bit pixels, so leave out --mean and --std.")
             given = (given * 255).round()
-        feed = {self.source.name: given.to(dtype).contiguous().numpy(force=True)}
-        with explained(f"{self.path} fails on images of shape {tuple(batch.shape)}"):
-            output = torch.from_numpy(self.session.run([self.output], feed)[0]).to(batch.device)
+        given = given.to(dtype)
+        with DisableTorchFunction():  # a bridge would take this for a step that hides gradients
+            feed = {self.source.name: given.contiguous().numpy(force=True)}
+            with explained(f"{self.path} fails on images of shape {tuple(batch.shape)}"):
+                output = torch.from_numpy(self.session.run([self.output], feed)[0]).to(batch.device)
+        if batch.requires_grad and torch.is_grad_enabled() and output.is_floating_point():
+            output = self._with_gradient(given, output)
         is_last = self.has_channels_last and output.ndim == 4
         return output.movedim(3, 1) if is_last and output.shape[2:] != batch.shape[2:] else output
+
+    def _with_gradient(self, given: Tensor, output: Tensor) -> Tensor:
+        if not self.gradient_note:
+            with DisableTorchFunction(), torch.no_grad():
+                self._build_twin(given.detach(), output)
+        if not self.twin:
+            return output
+        own = self.twin(given.clone())
+        with DisableTorchFunction():
+            return with_gradient_of(own, output)
+
+    def _build_twin(self, given: Tensor, output: Tensor) -> None:
+        try:
+            twin = OnnxTwin(self.path, self.output)
+            twin.check(twin(given.clone()), output)
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # a graph may defeat the converter in any way
+            cause = str(error).partition("\n")[0].rstrip(".")
+            self.gradient_note = f"The ONNX graph could not be turned into torch ({cause:.200})."
+        else:
+            self.twin = twin
+            self.gradient_note = (
+                "The ONNX graph was turned into torch for its gradients, and the two agree."
+                " All scores come from onnxruntime."
+            )
 
     def get_extra_state(self) -> str:
         """The digest of the weights, which large models keep in files beside the graph."""
