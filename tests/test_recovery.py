@@ -221,6 +221,18 @@ def test_a_soft_selection_shows_what_is_nearly_selected(name):
     assert softened[4].abs() < 0.01 * softened[near]
 
 
+def test_a_binarised_input_is_attacked_through_its_threshold():
+    model, x, _ = linear(2, count=24)
+    low, high = ((x + each > 0.5).float() for each in (-0.05, 0.05))
+    y = model((x > 0.5).float()).argmax(1)
+    wants_more = (model[1].weight[1 - y] > model[1].weight[y]).view_as(x)
+    exact = model(high.where(wants_more, low)).argmax(1) == y
+    result = advgen.evaluate(lp("linf", 0.05), lambda z: model((z > 0.5).float()), x, attack="bim")
+    assert 0 < exact.sum() < len(x)
+    assert torch.equal(~result.success, exact)
+    assert "softened" in detail(result, "gradients")
+
+
 def votes_of(members, z):
     return sum(functional.one_hot(each(z).argmax(1), 10).float() for each in members)
 

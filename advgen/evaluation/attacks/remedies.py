@@ -17,13 +17,15 @@ from advgen.evaluation.tasks.base import ReaderBlock
 from advgen.evaluation.verify.adapter import ModelAdapter
 from advgen.evaluation.verify.gradients import GradientTrial
 from advgen.evaluation.verify.operations import OBSTACLES, SELECTIONS
-from advgen.templates.blocks.recovery.bridge import straight_through
+from advgen.templates.blocks.recovery.bridge import EXITS, straight_through
 from advgen.templates.blocks.recovery.decisions import DECISIONS, THRESHOLDS
 from advgen.templates.blocks.recovery.quantisation import float_twin
 from advgen.templates.blocks.recovery.replay import replayed_twin
 from advgen.templates.blocks.recovery.selections import soft_selection
 
 CLEARLY_MORE = 1.02  # progress, for which a reader takes the place of a simpler one
+FAR_MORE = 1.2  # for a wider softening, which a few long steps flatter
+WIDTHS = 0.06, 0.5  # the first suits a mask on real values, the second binary activations
 REMEDIES = {
     straight_through: "carried them across it",
     float_twin: "took them from a float twin",
@@ -111,13 +113,13 @@ def _best_bridge(plain: GradientTrial, obstacles: set[str]) -> GradientTrial | N
     is_quantised = any(
         "quantize" in name.removeprefix("fake_quantize") for name in model.operations
     )
-    bridges = [float_twin if is_quantised else straight_through]
+    bridges = [ReaderBlock(float_twin if is_quantised else straight_through)]
     if best and obstacles <= {*SELECTIONS, "decisions"}:
         bridges = []
     if SELECTIONS & set(map(OBSTACLES.get, model.operations)):
-        bridges.append(soft_selection)
+        bridges += [ReaderBlock(soft_selection, {"selection_width": each}) for each in WIDTHS]
     for bridge in bridges:
-        trial = GradientTrial(model, plain.images, [ReaderBlock(bridge), *plain.blocks])
+        trial = GradientTrial(model, plain.images, [bridge, *plain.blocks])
         if _does_better(trial, best):
             best = trial
     if best:
@@ -135,7 +137,10 @@ def _does_better(trial: GradientTrial, best: GradientTrial | None) -> bool:
         raise
     except Exception:  # the model has run without the bridge, so it is the bridge that does not fit
         return False
-    return progress > (max(0, CLEARLY_MORE * best.walk.progress) if best else 0)
+    if not best:
+        return progress > 0
+    is_softened = any(each.function is soft_selection for each in best.blocks)
+    return progress > max(0, (FAR_MORE if is_softened else CLEARLY_MORE) * best.walk.progress)
 
 
 def _shows_more(behind: GradientTrial, best: GradientTrial | None) -> bool:
@@ -149,6 +154,8 @@ def _causes(obstacles: set[str], best: GradientTrial) -> str:
     """The first obstacle may have hidden those for which the bridge was chosen."""
     bridge = best.blocks[0].function
     causes = obstacles - {"decisions"} - SELECTIONS
+    if not best.model.operations.isdisjoint(EXITS):
+        causes = causes - {"detaching"} | {OBSTACLES["numpy"]}
     if bridge is soft_selection:
         causes |= SELECTIONS & set(map(OBSTACLES.get, best.model.operations))
     if bridge is float_twin:

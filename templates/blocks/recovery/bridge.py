@@ -76,11 +76,11 @@ def straight_through(network: Any, images: Tensor, *, reader: Reader) -> Tensor:
     return reader(called_through(partial(call_bridged, Bridge), network), images)
 
 
-def call_bridged(kind: "type[Bridge]", network: Any, images: Tensor) -> Any:
+def call_bridged(new_bridge: "Callable[[], Bridge]", network: Any, images: Tensor) -> Any:
     if not (images.requires_grad and torch.is_grad_enabled()):
         return network(images)
     images = images.clone()  # so that it has a `grad_fn`, like all that stems from it
-    with kind() as bridge:
+    with new_bridge() as bridge:
         output = network(images)
     if hasattr(output, "__array_interface__"):
         output = torch.as_tensor(output)

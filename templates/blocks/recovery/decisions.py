@@ -15,6 +15,7 @@ from advgen.templates.blocks.recovery.wrapping import as_float, called_through, 
 # Scores are what goes into one of these. A bridge detaches them before they leave for NumPy.
 DECISIONS = ("argmax", "max", "amax", "topk", "argsort", "sort", "softmax", "numpy", "detach")
 THRESHOLDS = ("gt", "ge", "round")  # these decide between two classes
+VOTE_SOFTNESS = 0.25  # a member's temperature, as a share of the deviation of its logits
 
 
 def scores_behind(network: Any, images: Tensor, *, reader: Reader) -> Tensor:
@@ -42,12 +43,11 @@ def read_before_decision(network: Any, images: Tensor) -> Tensor:
 def soft_vote(members: Tensor) -> Tensor:
     """The logarithm of a soft vote, from logits of shape (members, N, classes, H, W).
 
-    Each member is brought to the same spread, so that none outweighs the others and a sure one
-    still has a gradient.
+    Each member is brought to the same spread, so that none outweighs the others.
     """
     if len(members) == 1:
         return members[0]
-    spread = members.detach().std(2, keepdim=True).mean((3, 4), keepdim=True)
+    spread = VOTE_SOFTNESS * members.detach().std(2, keepdim=True).mean((3, 4), keepdim=True)
     if members.shape[2] == 2:  # the spread is then the margin itself, which must not be lost
         spread = torch.ones_like(spread)
     return (members / spread.clamp(min=1e-12)).log_softmax(2).logsumexp(0)

@@ -15,46 +15,66 @@ from advgen.templates.blocks.recovery.bridge import Rule, call_bridged
 from advgen.templates.blocks.recovery.quantisation import QuantisedBridge
 from advgen.templates.blocks.recovery.wrapping import called_through
 
-SELECTION_WIDTH = 0.25  # of the soft step, as a share of the typical distance from its threshold
-RANK_WIDTH = 0.5  # the same for the values around a median
 LONGEST_SOFT_SORT = 32  # since a soft sort compares all pairs
 
 
-def soft_selection(network: Any, images: Tensor, *, reader: Reader) -> Tensor:
+def soft_selection(
+    network: Any, images: Tensor, *, reader: Reader, selection_width: float = 0.06
+) -> Tensor:
     """As `float_twin`, and the gradient also tells what is close to being selected."""
-    return reader(called_through(partial(call_bridged, SelectionBridge), network), images)
+    bridge = partial(SelectionBridge, Softly(selection_width))
+    return reader(called_through(partial(call_bridged, bridge), network), images)
 
 
-def soft_step(lead: Tensor) -> Tensor:
-    """Each image has its own width, so that none depends on the rest of its batch."""
-    axes = tuple(range(1, lead.ndim)) or None
-    typical = lead.detach().nan_to_num(0, 0, 0).abs().mean(axes, keepdim=True)
-    return torch.sigmoid(lead / (SELECTION_WIDTH * typical + 1e-12))
+class Softly:
+    """Soft forms of selections. The width is a share of the typical distance from a threshold."""
 
+    def __init__(self, width: float) -> None:
+        self.width = width
 
-def soft_rank(values: Tensor, chosen: Tensor, dim: int) -> Tensor:
-    """The mean of the values near the chosen one, any of which may be chosen next."""
-    distance = (values - chosen).detach().abs()
-    width = RANK_WIDTH * distance.mean(dim, keepdim=True) + 1e-12
-    return ((-distance / width).softmax(dim) * values).sum(dim, keepdim=True)
+    def step(self, lead: Tensor) -> Tensor:
+        """Each image has its own scale. Unlike a sigmoid's, the slope never rounds to zero."""
+        axes = tuple(range(1, lead.ndim)) or None
+        typical = lead.detach().nan_to_num(0, 0, 0).abs().mean(axes, keepdim=True)
+        return 0.5 + 0.5 * (lead / (2 * self.width * typical + 1e-12)).atan().sin()
 
+    def rank(self, values: Tensor, chosen: Tensor, dim: int) -> Tensor:
+        """The mean of the values near the chosen one, any of which may be chosen next."""
+        distance = (values - chosen).detach().abs()
+        scale = 3 * self.width * distance.mean(dim, keepdim=True) + 1e-12
+        return ((-distance / scale).softmax(dim) * values).sum(dim, keepdim=True)
 
-def soft_median(values: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        return values.median()
-    return soft_kth_value(values, (values.shape[dim] + 1) // 2, dim, keepdim)
+    def median(self, values: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return values.median()
+        return self.kth_value(values, (values.shape[dim] + 1) // 2, dim, keepdim)
 
+    def kth_value(self, values: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+        soft = self.rank(values, values.detach().kthvalue(k, dim, keepdim=True).values, dim)
+        return soft if keepdim else soft.squeeze(dim), None
 
-def soft_kth_value(values: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    soft = soft_rank(values, values.detach().kthvalue(k, dim, keepdim=True).values, dim)
-    return soft if keepdim else soft.squeeze(dim), None
-
-
-def soft_sort(values: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
-    ordered = values.sort(dim, descending).values
-    if values.shape[dim] > LONGEST_SOFT_SORT:
+    def sort(self, values: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+        ordered = values.sort(dim, descending).values
+        if values.shape[dim] <= LONGEST_SOFT_SORT:
+            ordered = torch.cat([self.rank(values, at, dim) for at in ordered.split(1, dim)], dim)
         return ordered, None
-    return torch.cat([soft_rank(values, each, dim) for each in ordered.split(1, dim)], dim), None
+
+    def threshold(self, values: Tensor, level: float, value: float, **_: Any) -> Tensor:
+        return blend(self.step(values - level), values, value)
+
+    def rules(self) -> dict[str, Rule]:
+        return {
+            **dict.fromkeys(("gt", "ge"), lambda values, other: self.step(values - other)),
+            **dict.fromkeys(("lt", "le"), lambda values, other: self.step(other - values)),
+            **dict.fromkeys(("invert", "logical_not"), lambda mask: 1 - mask),
+            "sign": lambda values: 2 * self.step(values),
+            "heaviside": lambda values, _: self.step(values),
+            "threshold": self.threshold,
+            "masked_fill": lambda values, mask, value: blend(mask, value, values),
+            "median": self.median,
+            "kthvalue": self.kth_value,
+            "sort": self.sort,
+        }
 
 
 def blend(mask: Tensor, chosen: Any, other: Any) -> Tensor:
@@ -66,28 +86,10 @@ def blend(mask: Tensor, chosen: Any, other: Any) -> Tensor:
     return hard + (mask - mask.detach()) * (chosen - other).detach().nan_to_num(0, 0, 0)
 
 
-def selection_rules() -> dict[str, Rule]:
-    return {
-        **dict.fromkeys(("gt", "ge"), lambda values, other: soft_step(values - other)),
-        **dict.fromkeys(("lt", "le"), lambda values, other: soft_step(other - values)),
-        **dict.fromkeys(("invert", "logical_not"), lambda mask: 1 - mask),
-        "sign": lambda values: 2 * soft_step(values),
-        "heaviside": lambda values, _: soft_step(values),
-        "threshold": lambda values, level, value, **_: blend(
-            soft_step(values - level), values, value
-        ),
-        "masked_fill": lambda values, mask, value: blend(mask, value, values),
-        "median": soft_median,
-        "kthvalue": soft_kth_value,
-        "sort": soft_sort,
-    }
-
-
 class SelectionBridge(QuantisedBridge):
-    rules = QuantisedBridge.rules | selection_rules()
-
-    def __init__(self) -> None:
+    def __init__(self, softly: Softly) -> None:
         super().__init__()
+        self.softly, self.rules = softly, {**QuantisedBridge.rules, **softly.rules()}
         self.winners = WeakIdKeyDictionary()  # a soft mask for the indices that `topk` gave
 
     def run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -118,7 +120,7 @@ class SelectionBridge(QuantisedBridge):
     ) -> None:
         signed = (1 if largest else -1) * self.differentiable(values)
         last = signed.gather(dim, indices).amin(dim, keepdim=True)
-        self.winners[indices] = soft_step(signed - last), self.differentiable(values)
+        self.winners[indices] = self.softly.step(signed - last), self.differentiable(values)
 
     def with_soft_winners(
         self, result: Tensor, _: Tensor, dim: int, indices: Tensor, put: Any
