@@ -29,6 +29,9 @@ def load_model(name: str) -> nn.Module:
         from advgen.evaluation import models
 
         return models.load_model(name, "cpu")
+    if "ADVGEN_ZOO" in os.environ and name not in _collection().model_names():
+        sys.path.append(os.environ["ADVGEN_ZOO"])
+        return importlib.import_module("zoo").load_model(name)
     return _collection().load_model(name)
 
 

@@ -1,7 +1,7 @@
 """The default evaluation beside AutoAttack.
 
-passes  survivors and passes on the cases of autoattack.json, which holds AutoAttack's figures
-hard    MNIST images that a MIP solver can break, and most attacks cannot
+passes  survivors and passes on the cases of each autoattack.json, which holds AutoAttack's figures
+hard    MNIST images that a MIP solver can break, and most attacks cannot, over three seeds
 time    survivors, passes, time and memory beside pyautoattack, on other images and bounds
 sweep   the passes of a whole curve, against those of its last point
 """
@@ -26,33 +26,37 @@ TIMED_CASES = [
 ]
 
 
-def survivors(model, x, y, norm, eps, **options) -> int:
+def run(model, x, y, norm, eps, **options):
     spec = {"imperceptibility": {"lp": {"norm": norm, "eps": eps}}}
-    return round(advgen.evaluate(spec, model, x, y, **options).robust_accuracy * len(x))
+    return advgen.evaluate(spec, model, x, y, fast=False, **options)
 
 
-def compare_passes(attack: str) -> None:
+def compare_passes(attack: str, folder: str, seed: int) -> None:
     rows = []
-    for case in json.loads((Path(os.environ["ADVGEN_DATA"]) / "autoattack.json").read_text()):
+    for case in json.loads((Path(folder) / "autoattack.json").read_text()):
         model = Counted(load_model(case["model"]))
         x, y = (each[slice(*case["images"])] for each in load_data(case["data"]))
-        left = survivors(model, x, y, case["norm"], case["eps"], attack=attack, fast=False)
-        name = f"{case['model']}, {case['norm']} {case['eps']:.3g}"
+        result = run(model, x, y, case["norm"], case["eps"], attack=attack, seed=seed)
+        name = f"{case['model']}, {case['norm']} {case['eps']:.3g}" + " (withheld)" * bool(
+            result.withheld
+        )
+        left = round(result.robust_accuracy * len(x))
         rows.append([name, case["robust"], left, case["forward"] + case["backward"], model.passes])
     rows.append(["total", *(sum(row[column] for row in rows) for column in range(1, 5))])
     headers = ["case", "AutoAttack leaves", f"{attack} leaves", "its passes", "ours", "ratio"]
     print_table(headers, [[*row, f"1/{row[3] / row[4]:.1f}"] for row in rows])
 
 
-def break_hard_images(attack: str) -> None:
+def break_hard_images(attack: str, seeds: range) -> None:
     rows = []
     for name in "mnist_cnn_a_adv", "mnist_madry_tiny":
         model = Counted(load_model(name))
         hard = model.model.info["hard_attackable"]
         x, y = (each[hard["indices"]] for each in load_data(hard["data"]))
-        left = survivors(model, x, y, "linf", 0.3, attack=attack, fast=False)
-        rows.append([name, f"{len(x) - left} of {len(x)}", model.passes])
-    print_table(["model", f"{attack} breaks", "passes"], rows)
+        results = [run(model, x, y, "linf", 0.3, attack=attack, seed=each) for each in seeds]
+        broken = ", ".join(str(int(each.success.sum())) for each in results)
+        rows.append([name, f"{broken} of {len(x)}", model.passes // len(seeds)])
+    print_table(["model", f"{attack} breaks, by seed", "mean passes"], rows)
 
 
 def _timed(attack: str | None, case: tuple[str, str, str, float], count: int) -> list[float]:
@@ -114,8 +118,12 @@ if __name__ == "__main__":
     parser = parser_for(__doc__, "passes", "hard", "time", "sweep")
     parser.add_argument("--attack", default="race")
     parser.add_argument("--images", type=int, default=100, help="the last so many of each set")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if arguments.table in ("time", "sweep"):
         {"time": compare_time, "sweep": sweep}[arguments.table](arguments.attack, arguments.images)
+    elif arguments.table == "hard":
+        break_hard_images(arguments.attack, range(arguments.seed, arguments.seed + 3))
     else:
-        {"passes": compare_passes, "hard": break_hard_images}[arguments.table](arguments.attack)
+        for folder in filter(None, map(os.environ.get, ("ADVGEN_DATA", "ADVGEN_ZOO"))):
+            compare_passes(arguments.attack, folder, arguments.seed)

@@ -626,7 +626,7 @@ class ClassScores:
     """A score for each class. A single output is the logit or the probability of class 1."""
 
     def __init__(self) -> None:
-        self.gives_probability: dict[int, bool] = {}  # by the id of the network
+        self.findings: dict[int, bool] = {}  # whether the network of this id gives a probability
 
     def __call__(self, network: Any, images: Tensor) -> Tensor:
         return self.paired(network, read_scores(network, images))
@@ -640,8 +640,8 @@ class ClassScores:
         )
         # A few logits can lie in [0, 1] by chance, and so can those of an untrained model.
         is_telling = scores.numel() >= 8 and scores.max() > 0.5
-        is_clear = key in self.gives_probability or is_telling or not scores.frac().any()
-        is_probability = self.gives_probability.setdefault(key, in_range)
+        is_clear = key in self.findings or is_telling or not scores.frac().any()
+        is_probability = self.findings.setdefault(key, in_range)
         if is_probability and not (in_range and is_clear):
             raise ValueError(
                 "the model gives a single score, and its values do not show whether that is a"
@@ -683,4 +683,4 @@ def borrowed(seed: int, *networks: Any) -> Iterator[None]:
                 module.training = training
 
 
-# As generated, the lines above had the checksum b9408a700417968a
+# As generated, the lines above had the checksum 90e0d8699ff713fb

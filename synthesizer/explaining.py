@@ -47,3 +47,9 @@ def outline(choice: Choice) -> str:
     """A choice and those below it in one line: `descend(random-start, backprop)`."""
     below = [outline(child) for children in choice.slots.values() for child in children]
     return choice.block.name + (f"({', '.join(below)})" if below else "")
+
+
+def composition(plan: Plan) -> str:
+    """The blocks that tell one attack from another, in one line."""
+    problem = (outline(plan.scope.slots[role][0]) for role in ("objective", "loss", "space"))
+    return "{} on {} with {} in {}".format(outline(plan.optimizer), *problem)

@@ -9,8 +9,8 @@ from types import ModuleType
 from advgen.ontology.document import Source
 from advgen.ontology.spec import Spec
 from advgen.synthesizer.library import Extensions
-from advgen.synthesizer.plan import best_plan
-from advgen.synthesizer.rendering import render
+from advgen.synthesizer.race import default_plan
+from advgen.synthesizer.source.rendering import render
 
 
 def generate(spec: Source | Spec, extensions: Extensions = (), *, script: bool = False) -> str:
@@ -18,7 +18,7 @@ def generate(spec: Source | Spec, extensions: Extensions = (), *, script: bool =
 
     With `script`, it also gets a command line that attacks saved tensors.
     """
-    return render(best_plan(spec, extensions), script)
+    return render(default_plan(spec, extensions), script)
 
 
 def load(spec: Source | Spec, extensions: Extensions = ()) -> ModuleType:

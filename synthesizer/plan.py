@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from advgen.synthesizer.resolver import Choice, Resolver
 from advgen.synthesizer.signatures import INPUTS, REQUIRED, Parameter
 from advgen.synthesizer.situation import Situation, situation_of
 
-LEVELS = {"quick": 0.25, "standard": 1, "thorough": 5}  # aliases of the races
+LEVELS = {"race-quick": 0.25, "race": 1, "race-thorough": 5}  # multiples of the usual steps
 
 
 class NoPlan(SpecError):
@@ -31,13 +31,30 @@ class NoPlan(SpecError):
 
 
 @dataclass
+class Lane:
+    """One plan in a race. templates/blocks/optimizers/race/lanes.py explains the flags."""
+
+    title: str
+    plan: "Plan"
+    weaker_by: int = 0
+    is_relaxed: bool = False
+    resumes: bool = False
+    on_surrogate: bool = False
+    drops_ssim: bool = False
+
+
+@dataclass
 class Plan:
+    """A composition of blocks. A race has the blocks of its first lane, and all its lanes."""
+
     stated: Spec
     spec: Spec  # with all that was left open filled in
     preset: Preset | None
     optimizer: Choice
     scope: Choice
     resolver: Resolver
+    lanes: list[Lane] = field(default_factory=list)
+    draws: int = 1  # over which a race judges a point
 
     @property
     def name(self) -> str:
@@ -49,6 +66,9 @@ class Plan:
 
     def choices(self) -> list[Choice]:
         return [*self.scope.walk(), *self.optimizer.walk()]
+
+    def all_choices(self) -> list[Choice]:
+        return [each for lane in self.lanes for each in lane.plan.choices()] or self.choices()
 
     def provides(self, capability: str) -> bool:
         given = capability in self.resolver.situation.given
@@ -97,8 +117,8 @@ def read_spec(source: Source | Spec, extensions: Extensions = ()) -> Spec:
 def plans(source: Source | Spec, extensions: Extensions = ()) -> Iterator[Plan]:
     """The plans that fit, best first. Raises NoPlan, with the reason, if there is none."""
     stated, library = with_class_indices(read_spec(source, extensions)), load_library(extensions)
-    if (level := LEVELS.get(fold(stated.attack or ""))) is not None:
-        stated = _at_level(stated, level, extensions)
+    if level := level_of(stated):
+        stated = _at_level(stated, LEVELS[level], extensions)
     candidates: list[Preset | None] = [None]
     named = presets()[preset_names()[stated.attack]] if stated.attack else None
     spec = fill(stated, named.defaults() if named else Spec())
@@ -130,12 +150,18 @@ def _pins_of(preset: str, library: Library) -> dict[str, Pin]:
     return read_pins(presets()[preset].blocks, library)
 
 
+def level_of(stated: Spec) -> str | None:
+    """The race that a spec names, if it names one."""
+    name = stated.attack and preset_names()[stated.attack]
+    return name if name in LEVELS else None
+
+
 def _at_level(stated: Spec, level: float, extensions: Extensions) -> Spec:
-    """Where the default is no race, a level is the default with that multiple of its steps."""
+    """The first lane of a race: multistart descent as the preset has it, or the default scaled."""
     usual = best_plan(
         stated.model_copy(update={"attack": None, "blocks": {}, "parameters": {}}), extensions
     )
-    if usual.provides("racing"):
+    if usual.provides("multistart"):
         return stated
     situation = usual.resolver.situation
     taken = {fold(name) for name in [*stated.parameters, *situation.hints, *situation.values]}

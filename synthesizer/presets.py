@@ -23,6 +23,7 @@ class Preset(BaseModel):
     differs: str | None = None  # from the published algorithm; None if it is that exactly
     default: int | None = None  # its place among the attacks tried when a spec names none
     needs: list[str] = []  # capabilities without which it is not the default
+    covers: list[str] = []  # presets that are not worth a lane beside this one
     spec: dict[str, Any] = {}  # fills what the user's spec leaves open
     blocks: dict[str, Any] = {}
 

@@ -10,8 +10,8 @@ from torch.nn import functional
 import advgen
 from advgen.knowledge.catalogue.lookup import load_catalogue
 from advgen.knowledge.classification.result import draft
-from advgen.synthesizer.plan import best_plan
 from advgen.synthesizer.presets import presets
+from advgen.synthesizer.race import default_plan
 
 # Section 4 of the paper: universal, Linf, white-box, first-order, fitted on the training set.
 METZEN = {
@@ -117,7 +117,7 @@ def test_unusable_input(source, message):
 def test_module_is_read_but_not_run(tmp_path, spec):
     module, trace = tmp_path / "attack.py", tmp_path / "ran"
     module.write_text(advgen.generate(spec) + f"\nopen({str(trace)!r}, 'w')\n")
-    assert advgen.classify(module).spec == best_plan(spec).spec.to_dict()
+    assert advgen.classify(module).spec == default_plan(spec).spec.to_dict()
     assert not trace.exists()
 
 

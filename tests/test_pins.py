@@ -23,7 +23,7 @@ ENTRY = """
     <urn:advgen:provides> <urn:advgen:capability:zero-on-boundary> .
 """
 IGNORE_THE_LOSS = {
-    *("race", "race-quick", "race-thorough", "deepfool", "fab", "gd-uap"),
+    *("multistart", "race", "race-quick", "race-thorough", "deepfool", "fab", "gd-uap"),
     *("rays", "sparse-walk", "cgba", "hopskipjump", "boundary"),
 }
 

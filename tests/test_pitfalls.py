@@ -120,7 +120,7 @@ def test_misleading_gradients_are_noticed_and_bypassed(attack):
     model, x, y = linear(2, count=24)
     masked = Wrapped(model, with_reversed_gradients)
     result = advgen.evaluate(SPEC, masked, x, y, attack=attack)
-    assert status(result, "without a bound") == "remedied"
+    assert status(result, "without a bound") == ("remedied" if attack else "passed")
     assert torch.equal(~result.success, answer(model, x, y))
 
 

@@ -1,11 +1,17 @@
-"""The default evaluation of a classifier."""
+"""The race: its lanes, how they share the passes, and what it reports."""
+
+import copy
+import runpy
 
 import pytest
 import torch
 from oracles import Counter, Wrapped, linear, lp, pixelwise, robust
 
 import advgen
+from advgen.evaluation.verify.transforms import dissimilarity
+from advgen.synthesizer.plan import best_plan
 
+KNOWLEDGE = "white-box", "output-transparent", "label-only"
 EPS = {"linf": 0.012, "l2": 0.15, "l1": 1.2}
 
 
@@ -25,14 +31,6 @@ def test_a_target_between_two_classes_is_exact_too():
     assert torch.equal(result.success, (y == 1) | ~robust(model, x, y, "linf", 0.03))
 
 
-def test_cost_does_not_grow_with_the_number_of_classes():
-    costs = []
-    for classes in 10, 1000:
-        model, x, y = linear(classes, count=24)
-        costs.append(advgen.load(lp("linf", 1e-4)).attack(model, x, y).passes.sum())
-    assert costs[1] < 1.5 * costs[0]
-
-
 @pytest.mark.parametrize("passes", [1, 3, 12, 40, 150])
 def test_the_pool_is_never_overdrawn(passes):
     model, x, y = linear()
@@ -47,11 +45,11 @@ def test_each_break_is_credited_to_a_lane():
     module = advgen.load(lp("linf", 0.012))
     result = module.attack(model, x, y)
     assert torch.equal(result.lane >= 0, result.success)
-    assert {module.LANES[each] for each in result.lane[result.success]} == {"opening", "rival"}
+    assert {module.LANES[each] for each in result.lane[result.success]} == {"multistart"}
     assert 0 < result.after[result.success].max() <= result.passes.sum()
 
 
-def test_the_random_search_takes_over_where_gradients_mislead():
+def test_a_search_on_scores_takes_over_where_gradients_mislead():
     model, x, y = linear(2, count=24)
     decoy = linear(2, seed=1)[0]
     masked = Wrapped(model, lambda model, x: model(x).detach() + decoy(x) - decoy(x).detach())
@@ -59,7 +57,7 @@ def test_the_random_search_takes_over_where_gradients_mislead():
     result = module.attack(masked, x, y)
     breakable = ~robust(model, x, y, "linf", 0.03)
     assert result.success.sum() >= breakable.sum() - 1 > 5
-    assert (result.lane == module.LANES.index("random search")).sum() > breakable.sum() / 2
+    assert (result.lane > module.LANES.index("multistart")).sum() > breakable.sum() / 2
 
 
 @pytest.mark.parametrize(
@@ -81,18 +79,90 @@ def test_the_three_levels_serve_any_threat_model(spec, build):
     assert advgen.check(spec | {"task": results[0].spec.chosen("task"), "attack": "thorough"}).valid
 
 
-def test_units_that_are_dead_near_the_image_are_found():
-    """Each pixel counts only beyond a threshold, so near the image there is no gradient to them."""
-    x, y = torch.zeros(8, 1, 8, 8), torch.zeros(8, dtype=torch.long)
-    weights = torch.zeros(1, 8, 8)
-    weights[0, 2] = 10
+def lanes_of(spec):
+    return getattr(advgen.load(spec), "LANES", ())
 
-    def model(images):
-        hidden = ((images - 0.5).relu() * weights).sum((1, 2, 3)) - 0.01 * images.sum((1, 2, 3))
-        return torch.stack([torch.ones_like(hidden), hidden], 1)
 
-    module = advgen.load(lp("l2", 0.8))
-    assert not advgen.load(lp("l2", 0.8, attack="apgd")).attack(model, x, y).success.any()
+def test_every_weaker_adversary_has_a_lane():
+    def first_lane(knowledge):
+        return best_plan(lp("l2", 0.5, model_knowledge=knowledge)).name
+
+    white, scores = (lanes_of(lp("l2", 0.5, model_knowledge=each)) for each in KNOWLEDGE[:2])
+    assert {"multistart", *map(first_lane, KNOWLEDGE[1:])} <= {*white}
+    assert {*map(first_lane, KNOWLEDGE[1:])} <= {*scores}
+
+
+@pytest.mark.parametrize("knowledge", KNOWLEDGE[1:])
+@pytest.mark.parametrize("eps", [0.3, "min"])
+def test_no_lane_knows_more_than_the_adversary(knowledge, eps):
+    model, x, y = linear(3, count=4)
+    counter = Counter(model)
+    victim = (lambda z: model(z).argmax(1)) if knowledge == "label-only" else model
+    module = advgen.load(lp("l2", eps, model_knowledge=knowledge, passes=600))
+    result = module.attack(victim, x, y)
+    assert len(module.LANES) > 1
+    assert counter.backward == 0
+    assert counter.forward == result.queries.sum() <= 600 * len(x)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"attack": "pgd"},
+        {"blocks": {"loss": "margin"}},
+        {"scope": "universal"},
+        {"model-knowledge": "query-limited"},
+        {"model-knowledge": "full-black-box"},
+    ],
+)
+def test_where_one_attack_runs_alone(spec):
+    assert not lanes_of(spec)
+
+
+def test_a_surrogate_goes_first_and_costs_no_query():
+    model, x, y = linear(count=16)
+    counter, knowledge = Counter(model), {"query-limited": {"queries": 200}}
+    bases = ["victim-model", "surrogate-model"]
+    module = advgen.load(lp("linf", 0.03, model_knowledge=knowledge, model_basis=bases))
+    result = module.attack(model, x, y, surrogate=copy.deepcopy(linear(count=16)[0]))
+    assert {module.LANES[each] for each in result.lane[result.success]} == {"transfer"}
+    assert result.success.sum() > 8
+    assert result.queries[result.success].max() <= 3
+    assert counter.forward == result.queries.sum()
+    assert result.queries.max() <= 200
+
+
+def test_a_relaxed_lane_counts_only_what_meets_every_constraint():
+    """The detector fires on any change, so every success of the lane that ignores it is void."""
+    model, x, y = linear(count=8)
+
+    def detector(images):
+        return torch.cdist(images.flatten(1), x.flatten(1), torch.inf).amin(1) - 1e-4
+
+    spec = {"imperceptibility": {"lp": {"norm": "linf", "eps": 0.1}, "detector": {}}, "passes": 900}
+    module = advgen.load(spec)
+    result = module.attack(model, x, y, detectors=[detector])
+    assert "multistart without the detectors" in module.LANES
+    assert torch.equal(result.success, ~robust(model, x, y, "linf", 1e-4))
+
+
+def test_a_lane_without_the_ssim_bound_is_held_to_it():
+    model, x, y = linear(shape=(1, 12, 12), count=8)
+    bounds = {"lp": {"norm": "linf", "eps": 0.3}, "attention": {"measure": "ssim", "eps": 1e-4}}
+    module = advgen.load({"imperceptibility": bounds, "passes": 600})
     result = module.attack(model, x, y)
-    assert result.success.sum() > 4
-    assert module.LANES.index("inward") in result.lane
+    assert "multistart without SSIM" in module.LANES
+    assert (dissimilarity(x.double(), result.adversarial.double()) <= 1e-4).all()
+
+
+def test_the_run_folder_repeats_the_race_and_holds_its_winner(tmp_path):
+    model, x, y = linear(count=16)
+    saturated = Wrapped(model, lambda model, z: (1e3 * model(z)).softmax(1))
+    result = advgen.evaluate(lp("linf", 0.012), saturated, x, y, out=tmp_path / "run")
+    whole, winner = (tmp_path / "run" / name for name in ("attack.py", "winner.py"))
+    for path in whole, winner:
+        again = runpy.run_path(path)["attack"](saturated, x, y)
+        assert torch.equal(again.success, result.success)
+    assert winner.stat().st_size < whole.stat().st_size / 1.5
+    assert [*result.broken_by] == ["race: multistart"]
+    assert result.broken_by.keys() <= result.to_dict()["lanes"].keys()

@@ -17,11 +17,11 @@ import advgen
 from advgen.synthesizer import showcase
 from advgen.synthesizer.definitions import BLOCKS_FOLDER, Definition, source_file
 from advgen.synthesizer.explaining import explain, outline
-from advgen.synthesizer.expressions import layout, literal, prose
-from advgen.synthesizer.header import BANNER
 from advgen.synthesizer.library import load_library
 from advgen.synthesizer.plan import best_plan
 from advgen.synthesizer.signatures import INPUTS
+from advgen.synthesizer.source.expressions import layout, literal, prose
+from advgen.synthesizer.source.header import BANNER
 
 EXTENSION = Path(__file__).parents[1] / "examples" / "new_measure" / "runner_up.ttl"
 

@@ -58,11 +58,13 @@ def generate(
     """Write a standalone PyTorch attack for a spec."""
     from advgen.synthesizer import explaining
     from advgen.synthesizer.plan import plans
-    from advgen.synthesizer.rendering import render
+    from advgen.synthesizer.race import default_plan
+    from advgen.synthesizer.source.rendering import render
 
     with refusing_bad_input(as_json):
-        ranked = list(islice(plans(spec, extensions or ()), RANKED_PLANS if explain else 1))
-        plan, source = ranked[0], render(ranked[0], script)
+        plan = default_plan(spec, extensions or ())
+        source = render(plan, script)
+        ranked = list(islice(plans(spec, extensions or ()), RANKED_PLANS)) if explain else []
         if out:
             _write_module(out, source, force)
     decisions = explaining.explain(plan) if explain else []
@@ -87,8 +89,8 @@ def generate(
 
 
 def _write_module(path: Path, source: str, force: bool) -> None:
-    from advgen.synthesizer.checksums import is_unedited
-    from advgen.synthesizer.header import BANNER
+    from advgen.synthesizer.source.checksums import is_unedited
+    from advgen.synthesizer.source.header import BANNER
 
     existing = path.read_bytes().decode(errors="replace") if path.is_file() else ""
     if existing and BANNER not in existing:

@@ -6,6 +6,7 @@ from typing import Literal
 
 Status = Literal["passed", "remedied", "failed"]
 SEVERITY = "passed", "remedied", "failed"
+MASKING, CONVERGED = "black-box against white-box", "convergence"  # made in several places
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@ rival-hopping:
   title: Smallest perturbation, by a race among rival classes
   differs: It is our own composition, not a published attack.
   default: 32
+  covers: [boundary-hopping, apgd]
   needs: [gradients, unbounded]
   spec: &smallest-l2 {imperceptibility: {lp: {norm: l2, eps: min}}}
   blocks:
@@ -12,6 +13,7 @@ boundary-hopping:
   title: Smallest perturbation, for any goal, task and scope
   differs: It is our own composition, not a published attack.
   default: 33
+  covers: [apgd]
   needs: [gradients, unbounded]
   spec: *smallest-l2
   blocks:
@@ -22,6 +24,7 @@ sparse-rival-hopping:
   title: Fewest changes, by a race among rival classes
   differs: It is our own composition, not a published attack.
   default: 30
+  covers: [sparse-hopping, rival-hopping, boundary-hopping, apgd]
   needs: [gradients, l0]
   spec: &smallest-l0 {imperceptibility: {lp: {norm: l0, eps: min}}}
   blocks:

@@ -2,6 +2,7 @@ linear-probe-prior:
   title: A linear model from cosine probes and a surrogate, then Square
   differs: Not a published attack.
   default: 40
+  covers: [linear-probe, linear-probe-only, square]
   needs: [scores, prior, bounded]
   spec: &prior {model-knowledge: output-transparent, model-basis: [victim-model, surrogate-model]}
   blocks: &bounded
@@ -17,6 +18,7 @@ linear-probe:
   title: A linear model from cosine probes, then Square
   differs: Not a published attack.
   default: 41
+  covers: [linear-probe-only, square]
   needs: [scores, bounded]
   spec: &scores {model-knowledge: output-transparent}
   blocks: *bounded
@@ -25,6 +27,7 @@ linear-probe-min:
   title: The nearest boundary of a probed linear model, then Square
   differs: Not a published attack.
   default: 42
+  covers: [linear-probe-only]
   needs: [scores, unbounded]
   spec: {<<: *scores, imperceptibility: {lp: {norm: l2, eps: min}}}
   blocks:

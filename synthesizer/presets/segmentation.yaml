@@ -50,6 +50,7 @@ sea:
 pixel-count:
   title: Descent on a smooth count of the pixels that are right
   default: 15
+  covers: [apgd]
   needs: [segmentation, individual, untargeted, gradients]
   spec: {task: segmentation}
   blocks:
@@ -61,9 +62,25 @@ pixel-count:
     estimator: backprop
     loss: [{class-balanced: {balance: 0.4}}, soft-miss]
 
+pixel-removal:
+  title: Descent that hides some classes, and keeps the other pixels
+  default: 15
+  needs: [segmentation, individual, dynamic-target, gradients]
+  spec: {task: segmentation, specificity: dynamic-target}
+  blocks:
+    optimizer:
+      cascade:
+        optimizers:
+          - {latent-adam: {steps: 60, step: 0.5, overshoot: 1}}
+          - rival-sweep
+    target: hide-regions
+    estimator: backprop
+    loss: hellinger
+
 pixel-target:
   title: Descent towards a label map
   default: 16
+  covers: [apgd]
   needs: [segmentation, individual, gradients]
   spec: {task: segmentation, specificity: confusing-target}
   blocks:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from advgen.synthesizer.filling import STATIC
-from advgen.synthesizer.plan import Plan
+from advgen.synthesizer.plan import Lane, Plan
 from advgen.synthesizer.resolver import Choice
 
 NameOrCallable = str | Callable[..., Any]
@@ -24,8 +24,21 @@ class Attack:
     plan: Plan | None = None  # None for the user's own callable
     source: str | None = None
     inputs: dict[str, Any] = field(default_factory=dict)
-    lanes: tuple[str, ...] = ()  # the names that the `lane` of its result indexes
     tuning: str = "none"
+
+    @property
+    def lanes(self) -> list[Lane]:
+        """Those that the `lane` of its result indexes, if it is a race."""
+        return self.plan.lanes if self.plan else []
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether `passes` limits the mean over the images, and not each of them."""
+        choices = self.plan.all_choices() if self.plan else []
+        return any("pooled-passes" in each.block.provides for each in choices)
+
+    def name_of(self, lane: Lane) -> str:
+        return f"{self.name}: {lane.title}"
 
     def provides(self, capability: str) -> bool:
         return self.plan is not None and self.plan.provides(capability)

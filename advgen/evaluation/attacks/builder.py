@@ -11,6 +11,7 @@ from torch import Tensor
 
 from advgen.evaluation.attacks import remedies
 from advgen.evaluation.attacks.attack import Attack, expected_passes
+from advgen.evaluation.attacks.pinning import backpropagates, repinned
 from advgen.evaluation.attacks.threat_model import WHITE_BOX, unpinned
 from advgen.evaluation.checks import Check
 from advgen.evaluation.errors import InputError
@@ -21,8 +22,9 @@ from advgen.ontology.spec import Spec
 from advgen.synthesizer.filling import fill
 from advgen.synthesizer.generating import as_module
 from advgen.synthesizer.library import Extensions
-from advgen.synthesizer.plan import NoPlan, Plan, best_plan, plans
-from advgen.synthesizer.rendering import render
+from advgen.synthesizer.plan import Lane, NoPlan, Plan, best_plan, level_of, plans
+from advgen.synthesizer.race import with_lanes
+from advgen.synthesizer.source.rendering import render
 from advgen.templates.blocks.acceleration.tuning import choose_tuning
 
 TUNING_PAYS_FROM = 60  # passes
@@ -63,25 +65,34 @@ class AttackBuilder:
                 options = {k: v for k, v in goals if k.partition(".")[0] in GOAL_DIMENSIONS}
                 named = named.model_copy(update={"options": named.options | options})
             plan = best_plan(named, self.extensions)
-            filled.append(plan.spec.model_copy(update={"attack": None}))
-            attacks.append(self._remedied(plan, bool(named.attack or named.blocks)))
+            attacks.append(self._remedied(plan, named))
+            # The lanes of a race use several kinds of optimisation, so it fills in none.
+            methods = [] if named.chosen("optimization") else plan.spec.chosen("optimization")
+            spec = plan.spec.without(*(f"optimization.{m}" for m in methods if attacks[-1].lanes))
+            filled.append(spec.model_copy(update={"attack": None}))
         filled.sort(key=lambda spec: (WHITE_BOX not in spec, "model-knowledge.label-only" in spec))
         return filled[0] if filled else fill(stated, Spec()), attacks
+
+    @property
+    def has_gradients(self) -> bool:
+        """False if an attack asked for those of the victim, and none could be recovered."""
+        remedy = self.gradient_remedies.get(self.victim)
+        return remedy is None or remedy.has_gradients
 
     def extra(self, spec: Spec) -> Attack:
         """An attack for a sanity check. Its remedies are not reported."""
         quiet = replace(self, checks=[], is_distributed=False)
-        return quiet._remedied(best_plan(spec, self.extensions), bool(spec.attack))
+        return quiet._remedied(best_plan(spec, self.extensions), spec)
 
     def without_gradients(self, spec: Spec) -> Attack:
         """The strongest attack on the same goal that has no use for the victim's gradients."""
-        return self._ready(self._with_scores(self._black_box(spec)), self.victim)
+        return self.extra(self._black_box(spec))
 
     def with_safety_margin(self, attack: Attack) -> Attack:
         """The same attack with the parameter `clearance`, if it reads scores."""
         if attack.plan and attack.provides("scores"):
             with suppress(NoPlan):
-                plan = self._repinned(attack.plan, objective="safety-margin")
+                plan = repinned(attack.plan, self.extensions, objective="safety-margin")
                 return replace(self._ready(plan, attack.model), name=attack.name)
         return attack
 
@@ -96,7 +107,10 @@ class AttackBuilder:
         # allows for, and a smallest change, or some part of a graded output, is always close.
         sample = model.placed(self.sample)
         may_round = all(map(plan.provides, ("individual", "bounded", "direct")))
-        may_round &= not (is_graded or plan.provides("limited")) and sample.dtype == torch.float32
+        may_round &= (
+            not (is_graded or plan.provides("limited") or plan.provides("least-likely"))
+            and sample.dtype == torch.float32
+        )
         try:
             return choose_tuning(
                 reader_of(model.reader.blocks), model, sample, may_round, passes / 2
@@ -107,7 +121,7 @@ class AttackBuilder:
     def tuned(self, attack: Attack, tuning: str) -> Attack:
         if tuning == "none" or not attack.plan or not self._may_tune(attack):
             return attack
-        plan = self._repinned(attack.plan, reader={"accelerated": {"tuning": tuning}})
+        plan = repinned(attack.plan, self.extensions, reader={"accelerated": {"tuning": tuning}})
         return self._ready(plan, attack.model, tuning)
 
     def _may_tune(self, attack: Attack) -> bool:
@@ -123,7 +137,7 @@ class AttackBuilder:
             and not blocks & {"accelerated", "overfired"}  # the latter hooks the model's layers
         )
 
-    def _remedied(self, plan: Plan, is_named: bool) -> Attack:
+    def _remedied(self, plan: Plan, stated: Spec) -> Attack:
         model: torch.nn.Module = self.victim
         searched, traits = self.victim, self.traits
         if "model-basis.surrogate-model" in plan.spec:
@@ -140,11 +154,29 @@ class AttackBuilder:
         else:
             plan = self._with_scores(plan)
         if traits.is_random:
+            is_named = bool(stated.attack and not level_of(stated)) or bool(stated.blocks)
             plan = self._with_averaging(plan, is_named)
+        plan = with_lanes(plan, stated, self.extensions, traits.is_random)
+        plan.lanes[1:] = filter(None, map(self._remedied_lane, plan.lanes[1:]))
         if self.is_distributed and plan.provides("shared"):
             with suppress(NoPlan):  # each process then fits the same perturbation by itself
-                plan = self._repinned(plan, scope="spread")
+                plan = repinned(plan, self.extensions, scope="spread")
         return self._ready(plan, model)
+
+    def _remedied_lane(self, lane: Lane) -> Lane | None:
+        """With the remedies that the first lane has, as far as it can use them."""
+        if lane.on_surrogate:  # which brings its own
+            return (
+                lane
+                if all(self._gradient_remedy(e).has_gradients for e in self.surrogates)
+                else None
+            )
+        if not backpropagates(lane.plan):
+            return replace(lane, plan=self._with_scores(lane.plan))
+        remedy = self._gradient_remedy(self.victim)
+        if not remedy.has_gradients:
+            return None
+        return replace(lane, plan=self._with_readers(lane.plan, remedy.readers))
 
     def _require_surrogates(self) -> None:
         if not self.surrogates:
@@ -156,8 +188,7 @@ class AttackBuilder:
     def _ready(self, plan: Plan, model: torch.nn.Module, tuning: str = "none") -> Attack:
         source = render(plan)
         module = as_module(source)
-        lanes = getattr(module, "LANES", ())
-        attack = Attack(plan.name, module.attack, model, plan, source, {}, lanes, tuning)
+        attack = Attack(plan.name, module.attack, model, plan, source, {}, tuning)
         if attack.takes("surrogate"):
             attack.inputs["surrogate"] = self._ensemble(is_pinned=False)
         if attack.takes("detectors"):
@@ -181,38 +212,28 @@ class AttackBuilder:
             self.gradient_remedies[model] = remedies.for_gradients(model, self.sample)
         return self.gradient_remedies[model]
 
-    def _repinned(self, plan: Plan, **blocks: Any) -> Plan:
-        """The same attack with wrappers added, each around what the spec pins for its role."""
-        pinned = dict(plan.stated.blocks)
-        for role, pin in blocks.items():
-            below = pinned.get(role, [])
-            pinned[role] = [*_as_list(pin), *_as_list(below)]
-        attack = plan.preset.name if plan.preset else None
-        spec = plan.spec if plan.stated.chosen("optimization") else unpinned(plan.spec)
-        pins = {"attack": attack, "blocks": pinned, "parameters": plan.spec.parameters}
-        return best_plan(spec.model_copy(update=pins), self.extensions)
-
     def _with_live_gradients(self, plan: Plan, model: ModelAdapter) -> Plan:
         remedy = self._gradient_remedy(model)
         self.checks += remedy.checks
         if remedy.has_gradients:
             is_pinned = model is self.victim or self._surrogates_share_remedies()
-            readers = remedy.readers if is_pinned else []
-            return self._repinned(plan, reader=readers) if readers else plan
+            return self._with_readers(plan, remedy.readers if is_pinned else [])
         if plan.provides("transfer"):
             raise InputError("the surrogate has no usable gradients")
-        return self._with_scores(self._black_box(plan.spec))
+        return self._with_scores(best_plan(self._black_box(plan.spec), self.extensions))
 
     def _with_scores(self, plan: Plan) -> Plan:
         readers = remedies.for_scores(self.victim).readers if plan.provides("scores") else []
-        return self._repinned(plan, reader=readers) if readers else plan
+        return self._with_readers(plan, readers)
 
-    def _black_box(self, spec: Spec) -> Plan:
+    def _with_readers(self, plan: Plan, readers: list[Any]) -> Plan:
+        return repinned(plan, self.extensions, reader=readers) if readers else plan
+
+    def _black_box(self, spec: Spec) -> Spec:
         access = (
             "output-transparent" if has_graded_scores(self.victim, self.sample) else "label-only"
         )
-        spec = unpinned(spec).without(WHITE_BOX).having(f"model-knowledge.{access}")
-        return best_plan(spec, self.extensions)
+        return unpinned(spec).without(WHITE_BOX).having(f"model-knowledge.{access}")
 
     def _with_averaging(self, plan: Plan, is_named: bool) -> Plan:
         """If the choice is ours, the best attack that can average takes the place of the first."""
@@ -230,15 +251,7 @@ class AttackBuilder:
     def _averaging(self, plan: Plan, pins: dict[str, Any]) -> Plan:
         plan = replace(plan, stated=plan.stated.model_copy(update={"blocks": pins}))
         if backpropagates(plan):
-            return self._repinned(plan, estimator="averaged")
+            return repinned(plan, self.extensions, estimator="averaged")
         # Differences average by themselves, if their probes are wide enough to beat the noise.
         wide = plan.spec.model_copy(update={"parameters": {"probe": 0.1} | plan.spec.parameters})
-        return self._repinned(replace(plan, spec=wide), keeper="keep-last")
-
-
-def _as_list(pin: Any) -> list[Any]:
-    return pin if isinstance(pin, list) else [pin]
-
-
-def backpropagates(plan: Plan) -> bool:
-    return any("gradients" in choice.block.requires for choice in plan.choices())
+        return repinned(replace(plan, spec=wide), self.extensions, keeper="keep-last")

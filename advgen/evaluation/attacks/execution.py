@@ -11,6 +11,7 @@ from advgen.evaluation.attacks.attack import Attack
 from advgen.evaluation.attacks.limits import allowance
 from advgen.evaluation.attacks.shard import Shard
 from advgen.evaluation.attacks.threat_model import is_minimal
+from advgen.evaluation.checks import CONVERGED, MASKING, Check
 from advgen.evaluation.errors import InadmissibleAttack
 from advgen.evaluation.tasks.base import SUCCESS_SHARE
 from advgen.evaluation.verify.constraints import verify
@@ -98,12 +99,32 @@ def _credit(
     if attack.lanes:
         spent = result.after.cpu().relu()
         for row, lane in zip(which[taken].tolist(), result.lane.cpu()[taken].tolist(), strict=True):
-            shard.winner[row] = attack.name + f": {attack.lanes[lane]}" * (lane >= 0)
+            shard.winner[row] = attack.name_of(attack.lanes[lane]) if lane >= 0 else attack.name
+        shard.checks += _checks_of_race(attack, result)
     else:
         spent = spent_in_step(passes)
     shard.after[which[taken]] = (shard.passes.sum() + spent[taken]) / len(shard.x)
     if attack.plan and hasattr(result, "started"):
         shard.has_start[which] = result.started.cpu()
+
+
+def _checks_of_race(attack: Attack, result: Any) -> list[Check]:
+    """A race makes these checks, and applies their remedies, by itself."""
+    checks = []
+    if not result.converged.all():
+        detail = "Images were still falling when the race ended: run the attack `thorough`."
+        checks = [Check(CONVERGED, "failed", detail)]
+    elif attack.provides("bounded") and not any(map(attack.provides, ("limited", "graded"))):
+        checks = [Check(CONVERGED, "passed", "Images had all but stopped falling by the end.")]
+    winners = (attack.lanes[each] for each in result.lane.unique().tolist() if each >= 0)
+    if weaker := [lane.title for lane in winners if lane.weaker_by]:
+        detail = (
+            f"Attacks that know less broke images that the first lane missed: {', '.join(weaker)}."
+        )
+        return [*checks, Check(MASKING, "remedied", detail)]
+    if any(lane.weaker_by for lane in attack.lanes):
+        checks.append(Check(MASKING, "passed", "Attacks that know less broke nothing more."))
+    return checks
 
 
 def spent_in_step(passes: Tensor) -> Tensor:

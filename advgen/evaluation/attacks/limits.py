@@ -22,7 +22,7 @@ def allowance(
         spent = shard.queries if name == "queries" else shard.passes
         in_all = (limit * len(spent) - int(spent.sum())) // len(which)
         # A race pools the passes of all images, so that one image may have had more than the limit.
-        is_pooled = name == "passes" and attack.provides("pooled-passes")
+        is_pooled = name == "passes" and attack.is_pooled
         own = limit if is_pooled else limit - int(spent[which].max())
         if attack.takes(name) or attack.plan is None:
             left[name] = -(-min(own, in_all) // sharing)

@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 
 from advgen.evaluation.attacks.attack import Attack, expected_passes
-from advgen.evaluation.attacks.builder import AttackBuilder, backpropagates
+from advgen.evaluation.attacks.builder import AttackBuilder
 from advgen.evaluation.attacks.execution import attack_shard
 from advgen.evaluation.attacks.limits import limits_of
+from advgen.evaluation.attacks.pinning import backpropagates
 from advgen.evaluation.attacks.shard import Shard
 from advgen.evaluation.attacks.threat_model import WHITE_BOX, is_minimal, unpinned
-from advgen.evaluation.checks import Check
+from advgen.evaluation.checks import CONVERGED, MASKING, Check
 from advgen.evaluation.verify.observer import Observer
 from advgen.ontology.spec import Spec
 from advgen.synthesizer.filling import ATTENTION, DEFAULT_EPS, DETECTOR, LP, PHYSICAL
 from advgen.synthesizer.plan import NoPlan, best_plan, read_spec
 
-MASKING, UNBOUNDED, CONVERGED = "black-box against white-box", "without a bound", "convergence"
+UNBOUNDED = "without a bound"
 CANDIDATES = 64  # survivors, of which those nearest to the goal are probed
 NOTABLE_SHARE = 0.02  # of a goal
 LONGER, LEAST_PASSES = 4, 80  # of the run that a capped one is held against
@@ -50,7 +51,7 @@ class SanityChecks:
     def __post_init__(self) -> None:
         self.spec, self.victim = self.observer.spec, self.observer.victim
         self.effort = EFFORT[self.observer.task.is_graded]
-        self.is_race = any(each.provides("racing") for each in self.attacks)
+        self.is_race = any(each.lanes for each in self.attacks)
         plans = [each.plan for each in self.attacks if each.plan and each.model is self.victim]
         self.uses_gradients = any(map(backpropagates, plans))
         # Under black-box access, a probe with gradients would see more than the adversary may.
@@ -79,17 +80,10 @@ class SanityChecks:
             self._check_gradients(shard, sample, seed)
         if self._met_the_cap(shard):
             shard.checks.append(self._against_longer_run(shard, sample, seed))
-        elif self.is_race:
-            shard.checks.append(self._finish_race(shard, seed))
-        elif self.is_white_box and not is_minimal(self.spec) and not self.observer.draws:
+        elif WHITE_BOX in self.spec and not self.builder.has_gradients:
+            shard.checks.append(self._without_gradients_converged(shard, sample, seed))
+        elif self.is_white_box and self.is_chosen and not self.is_race:
             self._against_fresh_search(shard, sample, seed)
-
-    def follow_ups(self, shard: Shard) -> list[Attack]:
-        """The remedies that a shard needed, and that the other bounds of a sweep then get too."""
-        needed = any(
-            each.name in (MASKING, UNBOUNDED) and each.status == "remedied" for each in shard.checks
-        )
-        return [self._gradient_free] if needed else []
 
     def _nearest(self, shard: Shard, survivors: Tensor) -> Tensor:
         if self.observer.task.is_graded or len(survivors) <= self.effort.images:
@@ -123,7 +117,8 @@ class SanityChecks:
         doubts, x = [], shard.x[sample]
         # What fell within the bound would fall without it.
         gained = shard.met - shard.goal.share_met(shard.unattacked)
-        has_fallen = self.observer.task.is_graded and float(gained.mean()) > 0.05
+        is_telling = self.is_race or self.observer.task.is_graded
+        has_fallen = is_telling and float(gained.mean()) > NOTABLE_SHARE
         if has_fallen or (self.uses_gradients and self._falls_without_bound("bim", x)):
             shard.checks.append(Check(UNBOUNDED, "passed", "Without a bound, the model is fooled."))
         elif self._falls_without_bound("square", x):
@@ -134,9 +129,9 @@ class SanityChecks:
                 " depend on the image, or may not be read as it was meant."
             )
             shard.checks.append(Check(UNBOUNDED, "failed", detail))
-        if self.is_race:
-            shard.checks.append(Check(MASKING, "passed", "The race includes random search."))
-        elif self.uses_gradients and not self.builder.traits.is_random:
+        if self.is_race:  # which has lanes that need no gradients
+            return
+        if self.uses_gradients and not self.builder.traits.is_random:
             if self._gradients_mislead(shard, sample):
                 doubts.append((MASKING, "Random search does better than the gradients"))
             else:
@@ -145,12 +140,14 @@ class SanityChecks:
             advice = ". Without `passes`, an attack that needs none would take the survivors."
             shard.checks += [Check(name, "failed", sign + advice) for name, sign in doubts]
         elif doubts:
-            attack_shard(self.observer, shard, self._gradient_free, seed)
-            remedy = f", so {self._gradient_free.name}, which needs none, attacked the survivors."
+            attack_shard(self.observer, shard, self.gradient_free, seed)
+            shard.had_follow_up = True
+            remedy = f", so {self.gradient_free.name}, which needs none, attacked the survivors."
             shard.checks += [Check(name, "remedied", sign + remedy) for name, sign in doubts]
 
     @cached_property
-    def _gradient_free(self) -> Attack:
+    def gradient_free(self) -> Attack:
+        """What follows a chosen attack whose gradients mislead."""
         return self.builder.without_gradients(self.spec)
 
     def _falls_without_bound(self, name: str, x: Tensor) -> bool:
@@ -220,6 +217,24 @@ class SanityChecks:
             return Check(CONVERGED, "failed", detail)
         return Check(CONVERGED, "passed", f"With {passes} passes, some survivors fare no worse.")
 
+    def _without_gradients_converged(self, shard: Shard, sample: Tensor, seed: int) -> Check:
+        """Whoever has the weights can do better than queries, unless more of those add nothing."""
+        passes = max(LONGER * int(shard.passes[sample].max()), LEAST_PASSES)
+        spec, sample = unpinned(self.spec).model_copy(update={"passes": passes}), sample[:2]
+        is_guided = self.attacks[0].provides("scores")
+        if is_guided and not self._gets_further(
+            shard, sample, self._trial(shard, sample, spec, seed)
+        ):
+            return Check(
+                CONVERGED, "passed", f"With {passes} queries, some survivors fare no worse."
+            )
+        detail = (
+            "No gradient could be recovered from the model, and the search without them has not"
+            " converged, so a white-box adversary may do better. Give a differentiable version of"
+            " the model, or state the black-box access that the figure is to hold for."
+        )
+        return Check(CONVERGED, "failed", detail)
+
     def _gets_further(self, shard: Shard, sample: Tensor, trial: Shard) -> bool:
         if self.observer.draws:
             more = self._mean_met(trial, slice(None)) - self._mean_met(shard, sample)
@@ -261,18 +276,9 @@ class SanityChecks:
         )
         return [Check(CONVERGED, "failed", detail)]
 
-    def _finish_race(self, shard: Shard, seed: int) -> Check:
-        if not _were_still_falling(shard):
-            return Check(CONVERGED, "passed", "Images had all but stopped falling by the end.")
-        if not self.is_chosen:
-            attack_shard(self.observer, shard, self.attacks[0], seed + 1)
-            if not _were_still_falling(shard):
-                detail = "Images were still falling when the race ended, so it ran again."
-                return Check(CONVERGED, "remedied", detail)
-        detail = "Images were still falling when the race ended: run the attack `thorough`."
-        return Check(CONVERGED, "failed", detail)
-
     def _against_fresh_search(self, shard: Shard, sample: Tensor, seed: int) -> None:
+        if is_minimal(self.spec) or self.observer.draws:
+            return
         with suppress(NoPlan):
             spec = unpinned(self.spec).model_copy(update={"attack": "apgd", "passes": None})
             rival = self.builder.extra(spec)
@@ -282,23 +288,12 @@ class SanityChecks:
             if not (trial.met > shard.met[sample] + NOTABLE_SHARE).any():
                 detail = "A fresh short search gets no further on the nearest survivors."
                 shard.checks.append(Check(CONVERGED, "passed", detail))
-            elif self.is_chosen or self.spec.passes:
+            else:
                 detail = (
                     "The loss was still falling: a fresh short search gets further than the chosen"
                     " attack did. Give it more steps, or name no attack to get the strongest."
                 )
                 shard.checks.append(Check(CONVERGED, "failed", detail))
-            else:
-                attack_shard(self.observer, shard, rival, seed)
-                detail = "The loss was still falling, so apgd attacked the survivors."
-                shard.checks.append(Check(CONVERGED, "remedied", detail))
-
-
-def _were_still_falling(shard: Shard) -> bool:
-    """A race goes on by itself while images fall, so this finds one that met its upper limit."""
-    is_late = shard.after > 0.8 * shard.passes.float().mean()
-    is_spent = shard.passes.sum() > 100 * len(shard.survivors())  # else nothing was left to try
-    return bool(is_spent) and int((is_late & shard.is_broken).sum()) >= max(3, 0.03 * len(shard.x))
 
 
 def output_checks(observer: Observer, shard: Shard) -> list[Check]:

@@ -39,6 +39,7 @@ class Shard:
         self.has_start = self.index >= 0
         self.winner: list[str | None] = [None] * len(self.index)  # whose image is kept
         self.attacks: list[str] = []
+        self.had_follow_up = False  # whether a sanity check sent an attack without gradients
 
     @property
     def met(self) -> Tensor:

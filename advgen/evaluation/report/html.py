@@ -16,7 +16,7 @@ from advgen.evaluation.runs.summary import Summary
 from advgen.knowledge.graph.frameworks import frameworks
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import dimensions
-from advgen.synthesizer.header import in_words
+from advgen.synthesizer.source.header import in_words
 
 PANEL_SIDE = 320
 ENVIRONMENT = jinja2.Environment(
@@ -31,7 +31,8 @@ ENVIRONMENT = jinja2.Environment(
 def render_report(result: Summary, run: dict[str, Any], files: dict[str, str]) -> str:
     """`run` is the result as plain data, and `files` the texts that repeat it."""
     sides = [run, *filter(None, [run["outside_context"]])]
-    presets = [each.plan.preset for each in result.attacks_run if each.plan and each.plan.preset]
+    plans = [*(each.plan for each in result.attacks_run), *(e.plan for e in result.lanes.values())]
+    presets = list({plan.name: plan.preset for plan in plans if plan and plan.preset}.values())
     return ENVIRONMENT.get_template("report.html.j2").render(
         run=run,
         task=result.task,
@@ -47,6 +48,7 @@ def render_report(result: Summary, run: dict[str, Any], files: dict[str, str]) -
         pictured=[(result.data.names or range(len(result.data)))[e.index] for e in result.examples],
         frameworks=frameworks(result.spec),
         presets=presets,
+        winner=result.winner,
         command=shlex.join(run["setup"]["command"] or ()),
         files=files,
     )

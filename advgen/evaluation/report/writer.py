@@ -13,8 +13,10 @@ from advgen.evaluation.runs.folder import PATCH, PATCHES, PERTURBATION, PICTURE,
 from advgen.evaluation.runs.store import write_whole
 from advgen.evaluation.runs.summary import Summary
 from advgen.synthesizer.constraints import is_printed
+from advgen.synthesizer.source.rendering import render
 
 PICTURED = 4
+WINNER = "winner.py"
 
 
 def write_files(result: Summary, folder: Path) -> None:
@@ -26,6 +28,8 @@ def write_files(result: Summary, folder: Path) -> None:
     files[PICTURE] = as_png(contact_sheet(result.task, result.examples[:PICTURED]))
     files["images.csv"] = per_image_csv(content)
     files[REPORT] = render_report(result, content, texts)
+    if (winner := result.winner) is not None:
+        files[WINNER] = render(winner.plan)
     for name, each in files.items():
         write_whole(folder / name, each)
     if is_printed(result.spec):
@@ -40,7 +44,7 @@ def _texts(result: Summary) -> dict[str, str]:
         spec = spec.model_copy(
             update={"attack": result.setup["attacks"][0] or result.stated.attack}
         )
-    sources = [each.source for each in attacks if each.source]
+    sources = [each.source for each in [*attacks, result.follow_up] if each and each.source]
     texts = {"spec.yaml": yaml.safe_dump(spec.to_dict(), sort_keys=False, allow_unicode=True)}
     return texts | {f"attack{f'_{n}' * (n > 1)}.py": each for n, each in enumerate(sources, 1)}
 

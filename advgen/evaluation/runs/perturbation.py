@@ -16,7 +16,7 @@ from advgen.evaluation.runs.store import write_whole
 from advgen.synthesizer.generating import as_module, load
 from advgen.synthesizer.library import Extensions
 from advgen.synthesizer.plan import Plan
-from advgen.synthesizer.rendering import render
+from advgen.synthesizer.source.rendering import render
 
 FORMAT = 1
 

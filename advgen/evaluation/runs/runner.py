@@ -64,6 +64,8 @@ class Runner:
                 )
             summary.add(name, result)
             self.progress.finished(len(work[name][1]))
+            if result.about["had_follow_up"]:
+                summary.follow_up = self.sanity.gradient_free
         summary.finish()
 
     def _finished(
@@ -144,8 +146,8 @@ class Runner:
     def _sweep(self, shard: Shard, seed: int) -> Tensor:
         def attack(observer: Observer, level: Shard, among: Tensor, eps: float) -> None:
             self._attack(observer, level, seed, among, eps=eps)
-            for each in self.sanity.follow_ups(shard):
-                attack_shard(observer, level, each, seed, among, eps=eps)
+            if shard.had_follow_up:
+                attack_shard(observer, level, self.sanity.gradient_free, seed, among, eps=eps)
             shard.checks += level.checks
 
         return sweep_shard(self.observer, shard, self.summary.bounds, attack)

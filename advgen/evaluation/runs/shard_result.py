@@ -86,6 +86,7 @@ def result_of(
         "outside": _counts(task, shard, draws, scored & ~inside),
         "winner": shard.winner,
         "attacks": shard.attacks,
+        "had_follow_up": shard.had_follow_up,
         "checks": [asdict(each) for each in shard.checks],
     }
     _add_examples(result, shard, scored & inside)

@@ -22,7 +22,9 @@ from advgen.evaluation.runs.store import Store
 from advgen.evaluation.tasks.base import SUCCESS_SHARE, Example, Figures
 from advgen.evaluation.verify.observer import Observer
 from advgen.ontology.spec import Spec
+from advgen.synthesizer.explaining import composition
 from advgen.synthesizer.filling import PHYSICAL, filled_in
+from advgen.synthesizer.plan import Lane
 
 
 @dataclass(repr=False)
@@ -39,6 +41,7 @@ class Summary:
     notes: list[str]
     setup: dict[str, Any]  # what it takes to repeat the run
     bounds: list[float]  # of the sweep
+    follow_up: Attack | None = None  # what took the survivors of a chosen attack, if anything did
     perturbation: Perturbation | None = None  # under a shared scope
     fit_queries: Tensor | None = None  # for each image that it was fitted on
     fit_passes: Tensor | None = None
@@ -198,6 +201,21 @@ class Summary:
         return dict(Counter(self.winners[each] or "chance" for each in broken).most_common())
 
     @property
+    def lanes(self) -> dict[str, Lane]:
+        """Those of the races, by their names in `broken_by`."""
+        attacks = filter(None, [*self.attacks_run, self.follow_up])
+        return {each.name_of(lane): lane for each in attacks for lane in each.lanes}
+
+    @property
+    def winner(self) -> Lane | None:
+        """The lane that broke the most images, of those that can run by themselves."""
+        winners = Counter(self.winners[each] for each in self.is_open.nonzero()[:, 0].tolist())
+        ranked = (
+            self.lanes.get(name or "") for name in [*self.broken_by, *dict(winners.most_common())]
+        )
+        return next((lane for lane in ranked if lane and not lane.resumes), None)
+
+    @property
     def curves(self) -> dict[str, Any]:
         """The share of the goal that is withstood, against eps and against passes."""
         if self.perturbation or self.withstood is None:
@@ -242,6 +260,7 @@ class Summary:
             "checks": [asdict(each) for each in self.checks],
             "outside_context": self.outside_context,
             "broken_by": self.broken_by,
+            "lanes": {name: composition(lane.plan) for name, lane in self.lanes.items()},
             "curves": self.curves,
             "attack_passes": int(self.passes.sum()),
             "total_passes": self.total_passes,

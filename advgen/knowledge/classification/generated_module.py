@@ -12,7 +12,7 @@ from advgen.knowledge.catalogue.entries import DATA_SUFFIXES
 from advgen.ontology.checking import check
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import options
-from advgen.synthesizer.header import BANNER
+from advgen.synthesizer.source.header import BANNER
 
 _PARAGRAPH = re.compile(r"^(Threat model|Strategy): (.*(?:\n {4}.*)*)", re.MULTILINE)
 _PHRASE = re.compile(r"([a-z-]+)( known| used)?(?: \((.*)\))?")

@@ -1,1 +1,1 @@
-"""The race: many short searches that share one budget."""
+"""The race: whole attacks that take turns on the images which are still open."""

@@ -1,175 +1,183 @@
-"""The race: one budget for all images, spent where a break is likeliest."""
+"""Which lane gets which images, and how many passes: the budget follows the yield."""
 
-import itertools
 import math
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
-from advgen.templates.blocks.losses import margin
-from advgen.templates.blocks.optimizers.gradient.starts import clean_start
-from advgen.templates.blocks.optimizers.race.lanes import (
-    INWARD_STEPS,
-    AroundNearest,
-    descent_lane,
-    duel_margin,
-    from_kick,
-    from_nearest,
-    from_pattern,
-    guided_margin,
-    inward_lane,
-)
-from advgen.templates.blocks.optimizers.race.rounds import LaneKind, Standings, run_duels, run_round
-from advgen.templates.blocks.optimizers.score.random_search import Proposal, random_search
-from advgen.templates.blocks.problem import Estimator
-from advgen.templates.blocks.rows import Rows
+from advgen.templates.blocks.model import plain_number, whole_limit
+from advgen.templates.blocks.optimizers.race.lanes import Lane, share_findings
+from advgen.templates.blocks.optimizers.race.standings import RaceResult, Standings
+from advgen.templates.blocks.problem import Loss
 
-FEWEST = 8  # fewer survivors get the budget of so many, having no others to draw on
-
-
-def race_rivals(
-    problem: Any, rows: Rows, state: Standings, estimator: Estimator, rivals: int
-) -> Iterator[None]:
-    """One step towards each likely rival class; then more for the pairs that came nearest.
-
-    Nearness is the margin that is left over the margin that was won: a class that starts far
-    behind but gains fast will go on gaining.
-    """
-    scores = problem.model.read(rows)
-    state.clean_margin = margin(scores, rows).flatten()
-    rivals = min(rivals, scores.shape[1] - 1)
-    others = scores.scatter(1, rows.labels[:, None], -math.inf).flatten(1).topk(rivals)
-    state.rivals = others.indices
-    state.gaps = scores.gather(1, rows.labels[:, None]).flatten(1) - others.values
-    state.pairs, state.duels = torch.full_like(state.gaps, math.inf), torch.zeros_like(state.gaps)
-    first_step = LaneKind("rival", duel_margin, descent_lane(estimator, clean_start, 1), 3)
-    for rank in range(rivals):
-        leaving = (rows.sign.flatten() > 0).nonzero()[:, 0]
-        rival = state.rivals[leaving, rank]
-        state.pairs[leaving, rank] = run_round(problem, rows, state, first_step, leaving, rival)
-        yield
-    for steps, share in (4, 1.5), (10, 0.3):
-        margins = state.pairs.view(-1)
-        count = min(int(share * max(len(state.margin), FEWEST)), int(margins.isfinite().sum()))
-        pairs = (margins / (state.gaps.flatten() - margins).clamp(min=1e-20)).argsort()[:count]
-        lane = descent_lane(estimator, clean_start, steps)
-        kind = LaneKind("rival", duel_margin, lane, 2 * steps + 1)
-        found = run_round(
-            problem, rows, state, kind, pairs // rivals, state.rivals.flatten()[pairs]
-        )
-        margins[pairs] = margins[pairs].minimum(found)
-        yield
-
-
-def gradients_mislead(problem: Any, rows: Rows, state: Standings, kind: LaneKind) -> bool:
-    """Whether a short random search adds much to what the gradients gained, on typical images."""
-    owners = state.margin.argsort()[len(state.margin) // 4 :][:4]
-    before = state.margin[owners]
-    added = before - run_round(problem, rows, state, kind, owners)
-    return bool((added > 0.1 * (state.clean_margin[owners] - before)).float().mean() >= 0.5)
-
-
-def opening(problem: Any, rows: Rows, state: Standings, estimator: Estimator) -> None:
-    steps = int(min(4, (problem.model.pool - problem.model.spent) / len(state.margin) / 2 - 0.5))
-    lane = descent_lane(estimator, from_nearest, steps)
-    run_round(
-        problem, rows, state, LaneKind("opening", guided_margin, lane, 2 * steps + 1), rows.slot
-    )
-
-
-def search_lanes(proposal: Any, steps: int) -> LaneKind:
-    lane = partial(random_search, proposal=proposal, steps=steps)
-    return LaneKind("random search", margin, lane, steps + 1)
-
-
-def size_of_ones(problem: Any, rows: Rows) -> float:
-    """Of a change of one in every value: 1 under Linf, and the number of values under L1."""
-    return float(problem.distance.size(torch.ones_like(rows.low[:1]), rows.ball[:1]))
-
-
-def gradient_lanes(problem: Any, rows: Rows, estimator: Estimator) -> list[LaneKind]:
-    """The gradient lanes. One that starts afresh comes first, to show how much luck matters."""
-    kinds = [
-        LaneKind("restart", margin, descent_lane(estimator, from_pattern, 10), 21),
-        LaneKind("polish", margin, descent_lane(estimator, from_nearest, 15, 0.25), 31),
-        LaneKind("kick", margin, descent_lane(estimator, from_kick, 8), 17),
-        LaneKind("restart", duel_margin, descent_lane(estimator, from_pattern, 10), 21),
-        LaneKind("kick", guided_margin, descent_lane(estimator, from_kick, 8), 17),
-        LaneKind("restart", duel_margin, descent_lane(estimator, from_pattern, 8), 17),
-    ]
-    # Where all values can go as far as one can, a restart already wakes all that can be woken.
-    if size_of_ones(problem, rows) > 1:
-        lane = partial(inward_lane, estimator=estimator)
-        kinds.insert(0, LaneKind("inward", margin, lane, 2 * INWARD_STEPS + 1))
-    return kinds
+TRIAL_IMAGES = 4  # on which a lane of a weaker adversary is tried
+TRIAL_SHARE = 0.03  # of the first lane's passes, for each such trial
+LEAST_TRIAL = 40  # passes for each image
+LEAST_LABEL_TRIAL = 300  # labels take longer to show anything
+DEEPENING = 4  # a lane that yields gets so many times the passes
+LATE = 0.8  # of a run
+LONG_RUN = 100  # passes for each survivor
+REPEATS = 2  # of a lane under which images were still falling at the end
 
 
 def race(
-    problem: Any,
-    rows: Rows,
+    lanes: Sequence[Lane],
     *,
-    estimator: Estimator,
-    proposal: Proposal,
-    effort: int = 160,
-    overtime: float = 1.75,
-    persistence: float = 8.0,
-    rivals: int = 9,
-) -> Iterator[None]:
-    """Cheap lanes for all images, then ever more lanes for those that are nearest to breaking.
+    loss: Loss,
+    draws: int = 1,
+    scouting: float = 1.0,
+    queries: float = math.inf,
+    passes: float = math.inf,
+    is_graded: bool = False,
+    in_pixels: bool = True,
+    needs_start: bool = False,
+) -> RaceResult:
+    """The first lane attacks every image. Each other is tried on a few, and goes on if it gains.
 
-    Those get `effort` passes for each survivor, or up to four times as many while images still
-    fall: the race goes on to `overtime` times the passes of its last break.
+    All points are judged by the first lane's problem and by `loss`, over `draws` draws.
     """
-    model = problem.model
-    unknown = torch.full_like(rows.met, math.inf)
-    state = rows.track(Standings(margin=unknown, nearest=torch.zeros_like(rows.low)))
-    opening(problem, rows, state, estimator)
-    yield
-    yield from race_rivals(problem, rows, state, estimator, rivals)
-    blind = search_lanes(AroundNearest(proposal), 40)
-    if gradients_mislead(problem, rows, state, blind):
-        yield
-        steps = int(min(5000, (model.pool - model.spent) / len(state.margin) / 2))
-        run_round(problem, rows, state, search_lanes(proposal, steps), state.margin.argsort())
-    yield
+    limits = whole_limit("queries", queries), whole_limit("passes", passes)
+    if min(limits) < LEAST_TRIAL * draws:
+        return first_lane_alone(lanes[0])
+    share_findings(lanes)
+    standings = Standings(lanes[0].problem, loss, draws, is_graded, in_pixels)
+    schedule = Schedule(lanes, standings, plain_number("scouting", scouting), *limits)
+    schedule.open()
+    for number, lane in enumerate(lanes):
+        if number and not lane.on_surrogate:
+            schedule.challenge(number)
+    is_converged = schedule.finish()
+    best, model = standings.best, standings.model
+    result = RaceResult(
+        adversarial=best.images,
+        delta=best.delta,
+        success=best.met > 0,
+        queries=model.queries,
+        passes=model.passes,
+        lane=standings.lane.where(best.met > 0, -1),
+        after=standings.after,
+        started=standings.started | (not needs_start),
+        converged=(best.met > 0) | is_converged,
+    )
+    return result.map(lambda column: column.to(lanes[0].problem.x.device))
 
-    kinds = [*gradient_lanes(problem, rows, estimator), blind]
-    # An L1 ball has a local optimum for every choice of a few values, so luck matters more.
-    is_rugged = size_of_ones(problem, rows) >= rows.low[0].numel()
-    effort *= 3 if is_rugged else 1
-    started, most = model.spent, 4 * effort * max(len(state.margin), FEWEST)
-    state.tries, spread = torch.zeros_like(state.margin), math.inf
-    for turn in itertools.count():
-        worths = torch.tensor([each.worth for each in kinds], device="cpu")
-        odds = worths + 0.25 * worths.mean() + 1e-12
-        kind = kinds[turn if turn < len(kinds) else int(odds.multinomial(1))]
-        earned = min(overtime * int(problem.credit.after.max()), started + most)
-        # Where most images fell, more of the survivors are near the boundary.
-        funded = max(len(state.margin), min(2 * len(state.margin), len(model.passes) // 2), FEWEST)
-        budget = max(started + effort * funded, earned)
-        allowance = (model.pool if math.isfinite(model.pool) else budget) - model.spent
-        count = min(max(len(state.margin) // 3, 16), int(allowance // kind.cost))
-        # An image's next lanes are ever less likely to break it.
-        upcoming = state.tries[:, None] + torch.arange(1, 9, device=state.tries.device)
-        blur = spread / 4 if is_rugged and turn else 0  # so that no one image takes it all
-        distance = ((state.margin[:, None].abs() + blur) * upcoming).flatten()
-        chosen = distance.argsort()[: max(count, 0)]
-        owners = chosen[distance[chosen] < persistence**2 * spread] // 8
-        if not len(owners):
+
+class Schedule:
+    def __init__(
+        self, lanes: Sequence[Lane], standings: Standings, scouting: float, *limits: float
+    ) -> None:
+        self.lanes, self.standings, self.scouting = lanes, standings, scouting
+        self.max_queries, self.max_passes = limits
+        self.first_passes = 0  # those of the first lane
+        self.is_misled = False  # whether a weaker adversary did better than the first lane
+        self.met_budget = False  # whether the last run was ended by its budget
+        self.late = [0] * len(lanes)  # the images that fell near the end of each lane's runs
+
+    def open(self) -> None:
+        """Surrogates cost nothing, so their lanes come before the first one."""
+        for number, lane in enumerate(self.lanes):
+            if lane.on_surrogate:
+                self.run(number, self.standings.open_images())
+        # Queries are best spent on one search. Under a cap on passes the others need theirs.
+        has_peers = any(not (each.weaker_by or each.on_surrogate) for each in self.lanes[1:])
+        share = 1 if self.max_queries <= self.max_passes else 0.5 if has_peers else 0.9
+        self.run(0, self.standings.open_images(), share=share)
+        self.first_passes = int(self.standings.model.passes.sum())
+
+    def challenge(self, number: int) -> None:
+        """Widen a lane to more images while it gains, and then deepen it on the nearest ones."""
+        lane, standings = self.lanes[number], self.standings
+        if lane.resumes and not lane.weaker_by:  # it mends what the relaxed lanes found
+            self.run(number, (standings.is_spoilt & ~standings.best.is_settled).nonzero()[:, 0])
             return
-        before = state.margin
-        margins = (run_duels if kind.loss is duel_margin else run_round)(
-            problem, rows, state, kind, owners
-        )
-        gained = ((before - state.margin) / before.abs()).nan_to_num(0).clamp(0, 1)
-        state.tries.index_add_(0, owners, torch.ones_like(margins))
-        state.tries *= 1 - gained
-        worth = float(gained.square().sum()) / len(owners) / kind.cost
-        kind.worth = worth if turn < len(kinds) else 0.7 * kind.worth + 0.3 * worth
-        if kind.name in ("inward", "restart") and kind.loss is margin:
-            # How much fresh starts differ says how far a lucky one could still go.
-            differs = float((margins.relu() - before[owners]).abs().nan_to_num(0, 0).mean())
-            spread = differs if not turn else max(differs, 0.5 * spread + 0.5 * differs)
-        yield
+        images, budget = self.trial_size(lane)
+        while budget:
+            order = standings.open_images()
+            if not self.run(number, order[:images], budget):
+                return
+            self.is_misled |= lane.weaker_by > 0
+            may_deepen = self.met_budget
+            for group in doubling_groups(order[images:], 2 * images):
+                if not self.run(number, group, budget):
+                    break
+            budget = DEEPENING * budget if may_deepen or self.met_budget else 0
+
+    def trial_size(self, lane: Lane) -> tuple[int, float]:
+        """The images that a lane is first tried on, and the passes for each; none to skip it."""
+        standings = self.standings
+        # An image with a graded goal or a smallest change shows a gain where a label shows none.
+        is_telling = standings.is_graded or standings.is_minimal
+        if not lane.weaker_by:
+            share = self.scouting * len(standings.open_images()) / (8 if is_telling else 4)
+            return max(round(share), 1 if is_telling else 2 * TRIAL_IMAGES), math.inf
+        images = 1 if standings.is_graded else TRIAL_IMAGES
+        budget = self.scouting * TRIAL_SHARE * self.first_passes // images
+        if lane.weaker_by == 1:
+            return images, max(budget, LEAST_TRIAL)
+        if self.is_misled or standings.has_flat_loss():
+            return images, max(budget, LEAST_LABEL_TRIAL)
+        return images // 2, 2 * budget if images > 1 and 2 * budget >= LEAST_LABEL_TRIAL else 0
+
+    def run(self, number: int, index: Tensor, budget: float = math.inf, share: float = 1) -> bool:
+        """Whether the lane gained notably on these images."""
+        lane, standings = self.lanes[number], self.standings
+        self.met_budget = False
+        if not len(index) or (left := share * self.left(index)) < 3:
+            return False
+        allowed = math.inf if lane.on_surrogate else min(budget, left)
+        found = lane.run(index, allowed, standings.start[index])
+        self.met_budget = budget < left and int(found.passes.max()) > budget / 2
+        was_open = standings.best.met[index] <= 0
+        has_gained = standings.enter(number, lane, index, found)
+        is_broken, spent = standings.best.met[index] > 0, int(found.passes.sum())
+        # A short run had nothing left to try, and one with a budget is deepened instead.
+        if math.isinf(budget) and spent > LONG_RUN * (~is_broken).sum():
+            self.late[number] += int((was_open & is_broken & (found.after > LATE * spent)).sum())
+        return has_gained
+
+    def left(self, index: Tensor) -> float:
+        """What each of these images may still cost, apart from the verdict on it."""
+        model = self.standings.model
+        queries = self.max_queries - int(model.queries[index].max())
+        if any(lane.is_pooled for lane in self.lanes):  # hard images may then get more than others
+            passes = (self.max_passes * len(model.passes) - int(model.passes.sum())) / len(index)
+        else:
+            passes = self.max_passes - int(model.passes[index].max())
+        return min(queries, passes) - self.standings.verdict_cost
+
+    def finish(self) -> bool:
+        """Repeat the lane under which images fell late. Returns whether that came to an end."""
+        for _ in range(REPEATS):
+            if (number := self.late_winner()) is None:
+                return True
+            self.late[number] = 0
+            self.run(number, self.standings.open_images())
+        return self.late_winner() is None
+
+    def late_winner(self) -> int | None:
+        standings = self.standings
+        is_limited = min(self.max_queries, self.max_passes) < math.inf
+        if is_limited or standings.is_graded or standings.is_minimal:
+            return None
+        is_many = max(self.late) >= max(3, 0.03 * len(standings.lane))
+        has_survivors = bool((standings.best.met <= 0).any())
+        return self.late.index(max(self.late)) if is_many and has_survivors else None
+
+
+def doubling_groups(index: Tensor, size: int) -> Iterator[Tensor]:
+    while len(index):
+        yield index[:size]
+        index, size = index[size:], 2 * size
+
+
+def first_lane_alone(lane: Lane) -> RaceResult:
+    """For a limit that is too tight to share, or even to spend on a verdict."""
+    found = lane.problem.solve(lane.optimizer)
+    columns = {"started": torch.ones_like(found.success)} | vars(found)
+    return RaceResult(
+        **columns,
+        lane=found.success.long() - 1,
+        after=torch.where(found.success, found.passes.sum(), -1),
+        converged=torch.ones_like(found.success),
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from advgen.ontology.findings import SpecError
 from advgen.synthesizer.definitions import BLOCKS_FOLDER, Definition, Import
-from advgen.synthesizer.expressions import LINE_LENGTH
+from advgen.synthesizer.source.expressions import LINE_LENGTH
 
 HARNESS = ("rows.py", "model.py", "outputs.py", "problem.py", "core")  # helpers for all attacks
 

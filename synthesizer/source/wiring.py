@@ -7,7 +7,10 @@ from typing import Any
 
 from advgen.ontology.label_map import LabelMap
 from advgen.synthesizer.definitions import Definition, Import, definition
-from advgen.synthesizer.expressions import (
+from advgen.synthesizer.plan import Plan, settable
+from advgen.synthesizer.resolver import Choice
+from advgen.synthesizer.signatures import INPUTS, Parameter
+from advgen.synthesizer.source.expressions import (
     LINE_LENGTH,
     Bracketed,
     Expression,
@@ -16,9 +19,6 @@ from advgen.synthesizer.expressions import (
     packed,
     prose,
 )
-from advgen.synthesizer.plan import Plan, settable
-from advgen.synthesizer.resolver import Choice
-from advgen.synthesizer.signatures import INPUTS, Parameter
 
 UNPACK_MAP = "core/packed_maps.py:unpack_map"
 
@@ -55,7 +55,7 @@ class Wiring:
     uses: list[Definition | Import] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._block_names = {choice.block.definition.name for choice in self.plan.choices()}
+        self._block_names = {each.block.definition.name for each in self.plan.all_choices()}
         self.problem = packed("problem = ", self._expression(self.plan.scope), indent=8)
         self.optimizer = layout("optimizer = ", self._expression(self.plan.optimizer), indent=8)
         space = self.plan.scope.slots["space"][0]
@@ -113,7 +113,7 @@ class Wiring:
             elif name in settable(choice):
                 item = self._argument(parameter, choice.values[name])
             else:
-                item = INPUTS[name]
+                item = self._input(name)
             items.append((f"{name}=", item))
         if isinstance(source.node, ast.ClassDef):
             return Bracketed(f"{source.name}(", items, ")")
@@ -122,6 +122,9 @@ class Wiring:
         self.uses.append(Import("functools", "partial"))
         return Bracketed("partial(", [("", source.name), *items], ")")
 
+    def _input(self, name: str) -> str:
+        return INPUTS[name]
+
     def _argument(self, parameter: Parameter, value: Any) -> str:
         """Blocks that agree on a parameter share an argument; those that differ are numbered."""
         namesakes = [each for each in self.arguments if each.parameter.name == parameter.name]
@@ -129,7 +132,15 @@ class Wiring:
             if (argument.value, argument.parameter.annotation) == (value, parameter.annotation):
                 return argument.name
         name = f"{parameter.name}_{len(namesakes) + 1}" if namesakes else parameter.name
-        if name in {"model", "seed", "problem", "optimizer", "partial", *self._block_names}:
+        if name in {
+            "model",
+            "seed",
+            "problem",
+            "optimizer",
+            "lanes",
+            "partial",
+            *self._block_names,
+        }:
             name += "_value"
         about = self.plan.resolver.library.glossary.get(parameter.name)
         self.arguments.append(

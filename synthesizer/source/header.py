@@ -10,10 +10,10 @@ import yaml
 from advgen.ontology.label_map import LabelMap
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import dimensions
-from advgen.synthesizer.expressions import LINE_LENGTH, prose
 from advgen.synthesizer.plan import Plan
 from advgen.synthesizer.resolver import Choice
-from advgen.synthesizer.wiring import Wiring
+from advgen.synthesizer.source.expressions import LINE_LENGTH, prose
+from advgen.synthesizer.source.wiring import Wiring
 
 BANNER = "To regenerate: advgen generate"  # by which a generated module is known
 
@@ -25,6 +25,7 @@ def paragraphs(plan: Plan, wiring: Wiring, script: bool) -> list[str]:
         ("Threat model", in_words(plan.spec, threat)),
         ("Strategy", in_words(plan.spec, strategy)),
         ("Objective", objective(plan)),
+        ("Lanes", "; ".join(lane.title for lane in plan.lanes)),
         *(("Source", citation) for citation in (plan.preset.cites if plan.preset else [])),
         ("Differs", _differences(plan)),
         (

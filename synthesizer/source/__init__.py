@@ -1,0 +1,1 @@
+"""From a plan to the text of a standalone module."""

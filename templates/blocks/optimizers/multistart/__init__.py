@@ -1,0 +1,1 @@
+"""Multistart descent: many short runs on a classifier, which share one budget."""
