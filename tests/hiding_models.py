@@ -80,6 +80,10 @@ STEPS = {
     "remainder": (lambda x: x - x % (1 / 64), same),
     "table": (lambda x: torch.linspace(1, 0, 256)[(x * 255).long()], lambda x: 1 - x),
     "buckets": (lambda x: torch.bucketize(x, torch.linspace(0, 1, 64)) / 63, same),
+    "thermometer": (
+        lambda x: functional.one_hot((x * 63).long(), 64).cumsum(-1).float().mean(-1),
+        lambda x: 1 - x,
+    ),
     "buffer": (in_a_buffer, same),
     "detach": (lambda x: x.detach().square(), torch.square),
     "data": (lambda x: x.data.square(), torch.square),

@@ -346,6 +346,14 @@ def test_an_int8_model_falls_where_its_float_model_clearly_does(kind):
     assert not result.withheld
 
 
+def test_pillow_int8_and_an_argmax_are_all_seen_through():
+    model, x = seeded(0, Residual).eval(), pictures(4)
+    small = quantised("static", model, x)
+    result = advgen.evaluate(SPEC, lambda z: small(STEPS["jpeg"][0](z)).argmax(1), x, attack="fgsm")
+    assert "scores behind" in detail(result, "gradients")
+    assert "float twin" in detail(result, "gradients")
+
+
 def test_a_bridge_is_averaged_over_the_draws_of_a_random_model():
     model, x, y = linear(2, count=40)
     noisy = torch.no_grad()(lambda z: model(z + 0.05 * torch.randn_like(z)))

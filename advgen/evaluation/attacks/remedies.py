@@ -76,7 +76,7 @@ def _measured(model: ModelAdapter, images: Tensor) -> Remedy:
         return _as_it_is(plain)
     obstacles = plain.operations.obstacles
     best = _best_bridge(plain, obstacles) if reader.has_scores else None
-    may_decide = not model.operations.isdisjoint({*DECISIONS, *THRESHOLDS} - {"detach"})
+    may_decide = not model.operations.isdisjoint({*DECISIONS, *THRESHOLDS, "softmax"})
     findings = []
     if reader.behind_decisions and may_decide and (not best or best.walk.is_stepwise):
         behind = GradientTrial(model, images, [reader.behind_decisions])

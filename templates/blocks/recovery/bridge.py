@@ -62,7 +62,14 @@ def inclusive_clamp(values: Tensor, *limits: Any, **named: Any) -> Tensor:
     return values.where(clamped == values, clamped)
 
 
-STEP_RULES: dict[str, Rule] = {
+def soft_one_hot(levels: Tensor, num_classes: int = -1) -> Tensor:
+    """For the levels of a pixel, which a small change moves to the next one."""
+    count = int(levels.max()) + 1 if num_classes < 0 else num_classes
+    return (-(levels[..., None] - torch.arange(count, device=levels.device)).square()).softmax(-1)
+
+
+STEP_RULES: dict[str, Any] = {
+    "one_hot": soft_one_hot,
     **dict.fromkeys((*ROUNDINGS, *CASTS), unchanged),
     **dict.fromkeys(("floordiv", "floor_divide", "div", "divide"), true_quotient),
     **dict.fromkeys(("clamp", "clip"), inclusive_clamp),

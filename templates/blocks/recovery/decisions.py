@@ -12,8 +12,7 @@ from torch.overrides import TorchFunctionMode
 from advgen.templates.blocks.outputs import Reader, read_scores
 from advgen.templates.blocks.recovery.wrapping import as_float, called_through, operation_name
 
-# Scores are what goes into one of these. A bridge detaches them before they leave for NumPy.
-DECISIONS = ("argmax", "max", "amax", "topk", "argsort", "sort", "softmax", "numpy", "detach")
+DECISIONS = ("argmax", "max", "amax", "topk", "argsort", "sort", "numpy")  # these take scores
 THRESHOLDS = ("gt", "ge", "round")  # these decide between two classes
 VOTE_SOFTNESS = 0.25  # a member's temperature, as a share of the deviation of its logits
 
@@ -69,6 +68,7 @@ class Ballots(TorchFunctionMode):
         self.count = count  # of the images
         self.seen: list[Tensor] = []
         self.logits: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of a softmax's output
+        self.sources: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of a detached tensor
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), operation_name(func)
@@ -77,6 +77,9 @@ class Ballots(TorchFunctionMode):
             return result
         if name in ("softmax", "sigmoid"):
             self.logits[id(result)] = as_float(given), result  # holding it keeps its id in use
+        if name == "detach":  # as a bridge does, before scores leave for NumPy
+            self.sources[id(result)] = given, result
+        given = self.sources.get(id(given), (given,))[0]
         logits, activated = self.logits.get(id(given), (given, None))
         if name in DECISIONS and given.ndim and given.numel() >= 2:
             self.seen.append(as_float(logits))
@@ -90,7 +93,10 @@ class Ballots(TorchFunctionMode):
 
     def members(self, output: Tensor) -> Tensor | None:
         """Their logits as (members, N, classes, H, W), or None if no class scores were seen."""
-        found = list(self.graded(is_map=output[0, 0].numel() > 1))
+        is_map = output[0, 0].numel() > 1
+        # Without a decision, the output may still be a softmax that was rounded or cut short.
+        activated = [logits for logits, _ in self.logits.values()]
+        found = [*self.graded(self.seen, is_map)] or [*self.graded(activated[-1:], is_map)]
         if not found:
             return None
         classes = output.shape[1] if output.shape[1] > 1 else found[-1].shape[1]
@@ -106,11 +112,11 @@ class Ballots(TorchFunctionMode):
         by_image = rows.unflatten(0, (self.count, -1)).transpose(0, 1)
         return min(by_member, by_image, key=lambda each: float(each.detach().var(0, False).sum()))
 
-    def graded(self, is_map: bool) -> Iterator[Tensor]:
+    def graded(self, seen: list[Tensor], is_map: bool) -> Iterator[Tensor]:
         """As (rows, classes, H, W), without counts of votes and without repeats."""
         earlier: list[Tensor] = []
-        for each in self.seen:
-            if each.ndim != 4 if is_map else each.ndim > 3:
+        for each in sorted(seen, key=lambda each: not each.requires_grad):  # of repeats, a twin
+            if each.ndim != 4 if is_map else not 0 < each.ndim < 4:
                 continue
             scores = each if is_map else each.reshape(-1, each.shape[-1], 1, 1)
             values = scores.detach()
