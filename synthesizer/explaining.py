@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from advgen.synthesizer.library import Block
-from advgen.synthesizer.pins import Pin, overlay
 from advgen.synthesizer.plan import Plan
-from advgen.synthesizer.resolver import Choice, Resolver
+from advgen.synthesizer.resolving.pins import Pin, overlay
+from advgen.synthesizer.resolving.resolver import Choice, Resolver
 
 
 @dataclass(frozen=True)

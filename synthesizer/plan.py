@@ -14,14 +14,14 @@ from advgen.ontology.findings import Finding, SpecError
 from advgen.ontology.spec import Spec
 from advgen.ontology.spelling import Vocabulary, fold
 from advgen.ontology.taxonomy import dimensions
-from advgen.synthesizer.effects import idle_pin, ignored_parameters
 from advgen.synthesizer.filling import fill, filled_in, with_class_indices, without_names
 from advgen.synthesizer.library import Extensions, Library, load_library
-from advgen.synthesizer.pins import Pin, all_pins, checked_value, overlay, read_pins
 from advgen.synthesizer.presets import Preset, preset_names, presets
-from advgen.synthesizer.resolver import Choice, Resolver
+from advgen.synthesizer.resolving.effects import idle_pin, ignored_parameters
+from advgen.synthesizer.resolving.pins import Pin, all_pins, checked_value, overlay, read_pins
+from advgen.synthesizer.resolving.resolver import Choice, Resolver
+from advgen.synthesizer.resolving.situation import Situation, situation_of
 from advgen.synthesizer.signatures import INPUTS, REQUIRED, Parameter
-from advgen.synthesizer.situation import Situation, situation_of
 
 LEVELS = {"race-quick": 0.25, "race": 1, "race-thorough": 5}  # multiples of the usual steps
 

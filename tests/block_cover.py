@@ -7,8 +7,8 @@ from advgen.ontology.spec import Spec
 from advgen.synthesizer.filling import fill
 from advgen.synthesizer.library import load_library
 from advgen.synthesizer.plan import NoPlan, best_plan, read_spec
-from advgen.synthesizer.resolver import Resolver
-from advgen.synthesizer.situation import situation_of
+from advgen.synthesizer.resolving.resolver import Resolver
+from advgen.synthesizer.resolving.situation import situation_of
 
 # The parts of the optimisation problem and of the search. Blocks of other roles come at least once.
 PAIRED = ("optimizer", "estimator", "loss", "space", "distance", "target", "scope")

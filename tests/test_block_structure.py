@@ -16,8 +16,8 @@ from advgen.cli import app
 from advgen.ontology import turtle
 from advgen.synthesizer.definitions import BLOCKS_FOLDER
 from advgen.synthesizer.library import load_library
-from advgen.synthesizer.resolver import Resolver
-from advgen.synthesizer.situation import Situation
+from advgen.synthesizer.resolving.resolver import Resolver
+from advgen.synthesizer.resolving.situation import Situation
 from advgen.templates.blocks.optimizers.combinators import run_afresh
 from advgen.templates.blocks.rows import Ball, Column, Rows
 

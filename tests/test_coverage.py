@@ -20,7 +20,7 @@ from advgen.synthesizer.generating import as_module
 from advgen.synthesizer.listing import with_fresh_table
 from advgen.synthesizer.plan import NoPlan, best_plan
 from advgen.synthesizer.presets import presets
-from advgen.synthesizer.situation import situation_of
+from advgen.synthesizer.resolving.situation import situation_of
 from advgen.synthesizer.source.rendering import render
 
 # A pixelwise model follows any warp of the scene, and activations know nothing of the goal.

@@ -11,7 +11,7 @@ from advgen.ontology.label_map import LabelMap
 from advgen.ontology.spec import Spec
 from advgen.ontology.taxonomy import dimensions
 from advgen.synthesizer.plan import Plan
-from advgen.synthesizer.resolver import Choice
+from advgen.synthesizer.resolving.resolver import Choice
 from advgen.synthesizer.source.expressions import LINE_LENGTH, prose
 from advgen.synthesizer.source.wiring import Wiring
 

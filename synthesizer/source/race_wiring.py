@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from advgen.synthesizer.definitions import Import, definition
-from advgen.synthesizer.pins import STATED_BY_SPEC
 from advgen.synthesizer.plan import Lane
 from advgen.synthesizer.race import SCOUTING
+from advgen.synthesizer.resolving.pins import STATED_BY_SPEC
 from advgen.synthesizer.signatures import Parameter, parameters_of
 from advgen.synthesizer.source.expressions import Bracketed, Expression, layout, literal, packed
 from advgen.synthesizer.source.wiring import Wiring

@@ -8,7 +8,7 @@ from typing import Any
 from advgen.ontology.label_map import LabelMap
 from advgen.synthesizer.definitions import Definition, Import, definition
 from advgen.synthesizer.plan import Plan, settable
-from advgen.synthesizer.resolver import Choice
+from advgen.synthesizer.resolving.resolver import Choice
 from advgen.synthesizer.signatures import INPUTS, Parameter
 from advgen.synthesizer.source.expressions import (
     LINE_LENGTH,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from advgen.synthesizer.filling import STATIC
 from advgen.synthesizer.plan import Lane, Plan
-from advgen.synthesizer.resolver import Choice
+from advgen.synthesizer.resolving.resolver import Choice
 
 NameOrCallable = str | Callable[..., Any]
 

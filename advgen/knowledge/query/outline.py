@@ -15,11 +15,11 @@ from advgen.ontology.findings import SpecError
 from advgen.ontology.spec import Spec
 from advgen.synthesizer.filling import fill
 from advgen.synthesizer.library import Block, Library, Slot, load_library
-from advgen.synthesizer.pins import Pin, read_pins
 from advgen.synthesizer.plan import NoPlan, settable
 from advgen.synthesizer.presets import presets
-from advgen.synthesizer.resolver import Resolver
-from advgen.synthesizer.situation import situation_of
+from advgen.synthesizer.resolving.pins import Pin, read_pins
+from advgen.synthesizer.resolving.resolver import Resolver
+from advgen.synthesizer.resolving.situation import situation_of
 
 COMPOSED = "composed"
 _RELATIONS = [field.name for field in fields(Block) if field.type == frozenset[str]]

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import networkx as nx
 
 from advgen.synthesizer.library import Block, Library
-from advgen.synthesizer.pins import STATED_BY_SPEC, Pin
-from advgen.synthesizer.situation import Situation
+from advgen.synthesizer.resolving.pins import STATED_BY_SPEC, Pin
+from advgen.synthesizer.resolving.situation import Situation
 
 ROOT_ROLES = ("optimizer", "scope")
 PLANS_PER_STATE = 8

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from advgen.synthesizer.pins import Pin, all_pins
-from advgen.synthesizer.resolver import Choice
-from advgen.synthesizer.situation import Situation
+from advgen.synthesizer.resolving.pins import Pin, all_pins
+from advgen.synthesizer.resolving.resolver import Choice
+from advgen.synthesizer.resolving.situation import Situation
 
 
 def idle_pin(

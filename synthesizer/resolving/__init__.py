@@ -1,0 +1,1 @@
+"""Choosing the blocks that fit a threat model and its pins."""
