@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import advgen
 
 QUERIES = 1000
-ORDERS = {"l2": 2, "linf": math.inf, "l0": 0}
+ORDERS = {"l2": 2, "linf": math.inf, "l1": 1, "l0": 0}
 
 
 class Spent(Exception):
@@ -125,7 +125,10 @@ def art(trial: Trial, name: str, helped: bool, **settings: Any) -> Tensor:
 
 def contestants(norm: str, targeted: bool) -> dict[str, Callable[[Trial], Tensor]]:
     presets = {"l2": ["cgba", "hopskipjump", "boundary"], "linf": ["rays", "hopskipjump"]}
-    runs = {name: partial(ours, name=name) for name in presets.get(norm, ["sparse-walk"])}
+    presets |= {"l1": ["reweighted-walk", "corner-walk", "hopskipjump"], "l0": ["sparse-walk"]}
+    runs = {name: partial(ours, name=name) for name in presets[norm]}
+    if norm == "l1":  # no peer has such an attack
+        return runs
     peers: list[tuple[str, Any, str, dict[str, Any]]] = [
         ("Foolbox", foolbox, "PointwiseAttack", {})
     ]

@@ -111,14 +111,27 @@ PROBE_LENGTH = 0.17  # as a share of the perturbation's
 
 
 def boundary_normal(
-    problem: Problem, rows: Rows, asked: int, draws: int, detail: float
+    problem: Problem,
+    rows: Rows,
+    asked: int,
+    draws: int,
+    detail: float,
+    axis: Tensor | None = None,
+    scale: Tensor | None = None,
 ) -> Generator[None, None, Tensor]:
-    """Returns the direction, at right angles to `rows.delta`, in which success lies."""
+    """Returns the direction, at right angles to `rows.delta`, in which success lies.
+
+    With `scale`, it is in coordinates that are divided by that, and at right angles to `axis`.
+    """
     weighted, drift = torch.zeros_like(rows.delta), torch.zeros_like(rows.delta)
-    votes = rows.track(Votes(weighted=weighted, drift=drift, balance=torch.zeros_like(rows.radius)))
+    balance = torch.zeros_like(rows.radius)
+    axis, scale = (rows.delta, balance + 1) if axis is None or scale is None else (axis, scale)
+    votes = rows.track(
+        Votes(weighted=weighted, drift=drift, balance=balance, axis=axis, scale=scale)
+    )
     for _ in range(draws):
-        noise = orthogonal_unit(informative_noise(rows.delta, asked, detail), rows.delta)
-        probe = rows.delta.addcmul(euclidean(rows.delta), noise, value=PROBE_LENGTH)
+        noise = orthogonal_unit(informative_noise(votes.axis, asked, detail), votes.axis)
+        probe = rows.delta.addcmul(votes.scale * euclidean(votes.axis), noise, value=PROBE_LENGTH)
         met = problem.evaluate(rows, probe.clamp_(rows.low, rows.high)).met > 0
         vote = per_row(2.0 * met - 1)
         votes.weighted.addcmul_(vote, noise)
@@ -791,6 +804,8 @@ class Votes(Table):
     weighted: Tensor  # the sum of the probes' noise, each with the sign of its answer
     drift: Tensor  # the same sum without the signs
     balance: Tensor  # the sum of the signs
+    axis: Tensor
+    scale: Tensor
 
 
 def per_row(values: Tensor) -> Tensor:
@@ -863,4 +878,4 @@ def borrowed(seed: int, *networks: Any) -> Iterator[None]:
                 module.training = training
 
 
-# As generated, the lines above had the checksum 370c1441a1894b9a
+# As generated, the lines above had the checksum ba9c8a723c4c3375

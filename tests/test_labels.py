@@ -47,7 +47,7 @@ def excess(model, x, y, adversarial, norm):
         (labels("linf", 0.03, **TARGETED), "rays"),
         (labels("linf", 0.03, optimization="first-order"), "hopskipjump"),
         (labels("l2", "min"), "cgba"),
-        (labels("l1", 5), "hopskipjump"),
+        (labels("l1", 5), "reweighted-walk"),
         (labels("l0", 5), "sparse-walk"),
         (labels("l2", "min", optimization="evolution-sampling"), "boundary"),
         (labels("linf", 0.03, task="segmentation"), "label-descent"),
@@ -67,6 +67,8 @@ def test_defaults(spec, name):
         ("boundary", "l2", 1.02),
         ("hopskipjump", "linf", 1.2),
         ("hopskipjump", "l1", 1.5),
+        ("reweighted-walk", "l1", 1.1),
+        ("corner-walk", "l1", 1.03),
         ("rays", "linf", 1.1),
         ("sparse-walk", "l0", 1.01),
     ],
@@ -81,7 +83,7 @@ def test_walks_come_near_the_closed_form(attack, norm, slack, device):
 
 @pytest.mark.parametrize(
     ("norm", "eps", "slack"),
-    [("linf", 0.08, 1.2), ("l2", 0.5, 1.1), ("l1", 1.5, 2), ("l0", 3, 1.5)],
+    [("linf", 0.08, 1.2), ("l2", 0.5, 1.1), ("l1", 1.5, 1.25), ("l0", 3, 1.5)],
 )
 def test_a_bound_holds_and_a_broken_image_costs_no_more_queries(norm, eps, slack):
     model, x, y = linear(classes=2, shape=SMALL, count=24)

@@ -24,7 +24,7 @@ ENTRY = """
 """
 IGNORE_THE_LOSS = {
     *("multistart", "race", "race-quick", "race-thorough", "deepfool", "fab", "gd-uap"),
-    *("rays", "sparse-walk", "cgba", "hopskipjump", "boundary"),
+    *("rays", "sparse-walk", "reweighted-walk", "corner-walk", "cgba", "hopskipjump", "boundary"),
 }
 
 

@@ -18,6 +18,23 @@ sparse-walk:
   spec: {<<: *linf, imperceptibility: {lp: {norm: l0, eps: min}}}
   blocks: {optimizer: sparse-walk}
 
+reweighted-walk:
+  title: A reweighted walk along the boundary, towards a smaller L1 norm
+  differs: Not a published attack.
+  default: 62
+  covers: [boundary]
+  needs: [classification, individual]
+  spec: &l1 {<<: *linf, imperceptibility: {lp: {norm: l1, eps: min}}}
+  blocks: {optimizer: reweighted-walk}
+
+corner-walk:
+  title: A walk along the boundary, then the corner of the L1 ball that its normal points to
+  differs: Not a published attack.
+  default: 63
+  needs: [classification, individual]
+  spec: *l1
+  blocks: {optimizer: corner-walk}
+
 cgba:
   title: Curvature-aware geometric black-box attack
   cites: ["Reza et al. 2023, CGBA: Curvature-aware Geometric Black-box Attack, arXiv:2308.03163"]
