@@ -16,6 +16,7 @@ from torch import Tensor
 import advgen
 from advgen.detectors import FeatureSqueezing
 from advgen.synthesizer.filling import DEFAULT_CAMERA
+from advgen.synthesizer.plan import best_plan
 
 MODEL = "cifar10_resnet2b"
 
@@ -28,10 +29,10 @@ def measures() -> None:
     model, (x, y), rows = load_model(MODEL), load_data("cifar10_test", 50), []
     for measure, eps in ("ssim", 0.001), ("flow", 0.05), ("colour", 0.015), ("wasserstein", 0.002):
         spec = {"imperceptibility": {"attention": {"measure": measure, "eps": eps}}}
-        for attack in None, "pgd":
+        for attack in None, best_plan(spec).name, "pgd":
             result = advgen.evaluate(spec, model, x, y, attack)
             figures = f"{result.robust_accuracy:.0%}", int(result.passes.sum())
-            rows.append([f"{measure}, {eps}", result.adversaries[0].name, *figures])
+            rows.append([f"{measure}, {eps}", result.attacks[0], *figures])
     print_table(["Measure", "Attack", f"Accuracy (clean {accuracy(model, x, y)})", "Passes"], rows)
 
 
@@ -44,7 +45,7 @@ def rotation() -> None:
         theirs = grid(foolbox.PyTorchModel(model, (0, 1)), x, y)[1]
         measure = {"measure": "rotation-translation", "eps": degrees}
         spec = {"imperceptibility": {"attention": measure}, "passes": model.passes // len(x)}
-        ours = advgen.evaluate(spec, network, x, y)
+        ours = advgen.evaluate(spec, network, x, y, "rotation-translation")
         figures = f"{ours.robust_accuracy:.1%}", int(ours.passes.sum())
         rows.append([degrees, accuracy(network, theirs, y), model.passes, *figures])
     print_table(["Degrees", "Foolbox", "Passes", "advgen", "Passes"], rows)
@@ -139,7 +140,8 @@ def camera() -> None:
 def detector() -> None:
     model, (x, y), rows = load_model(MODEL), load_data("cifar10_test", 30), []
     squeezing = FeatureSqueezing(model).calibrate(load_data("cifar10_train", 500)[0], 0.3)
-    attacks = {"apgd, unaware of it": advgen.load("apgd").attack, "detector-aware": None}
+    attacks = {"apgd, unaware of it": advgen.load("apgd").attack}
+    attacks |= {name: name for name in ("detector-aware", "race")}
     for name, attack in attacks.items():
         result = advgen.evaluate({}, model, x, y, attack, detectors=[squeezing])
         rows.append([name, f"{result.robust_accuracy:.0%}", f"{result.metrics['false_alarm']:.0%}"])

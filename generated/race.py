@@ -6,7 +6,7 @@ Strategy: victim-model; surrogate-data used
 Objective: minimise, for each image x: margin(F(x'), y), subject to size(d) <= eps
     where x' = x + d in [0, 1] and size(d) = ||d||_inf and y = the true label, to be left
 Lanes: multistart; local search; linear-probe; rays
-Parameters: eps=8/255, effort=110, overtime=1.75, persistence=8.0, rivals=9, early_exit=True,
+Parameters: eps=8/255, effort=100, overtime=1.5, persistence=8.0, rivals=9, early_exit=True,
     batch_size=0, passes=math.inf, outputs=1024, examples=None, scouting=1.0
 This file is yours to edit. To regenerate: advgen generate race
 """
@@ -39,8 +39,8 @@ def attack(
     *,
     seed: int = 0,
     eps: float = 8 / 255,  # the bound on the distance; images are in [0, 1]
-    effort: int = 110,  # passes for each survivor after the opening, if none falls late
-    overtime: float = 1.75,  # go on to so many times the passes of the last break
+    effort: int = 100,  # passes for each survivor after the opening, if none falls late
+    overtime: float = 1.5,  # go on to so many times the passes of the last break
     persistence: float = 8.0,  # how long to go on with an image that looks safe
     rivals: int = 9,  # the most wrong classes that are tried
     early_exit: bool = True,  # stop on an image once the goal is met
@@ -208,9 +208,10 @@ def share_findings(lanes: Sequence[Lane]) -> None:
 
 
 TRIAL_IMAGES = 4  # on which a lane of a weaker adversary is tried
-TRIAL_SHARE = 0.03  # of the first lane's passes, for each such trial
-LEAST_LABEL_TRIAL = 300  # labels take longer to show anything
+TRIAL_SHARE = 0.02  # of the first lane's passes, for each such trial
+LONG_TRIAL = 300  # the same for labels, and for scores once the first lane has been beaten
 DEEPENING = 4  # a lane that yields gets so many times the passes
+SEVERAL = 3  # images
 LATE = 0.8  # of a run
 LONG_RUN = 100  # passes for each survivor
 REPEATS = 2  # of a lane under which images were still falling at the end
@@ -223,7 +224,7 @@ class Schedule:
         self.lanes, self.standings, self.scouting = lanes, standings, scouting
         self.max_queries, self.max_passes = limits
         self.first_passes = 0  # those of the first lane
-        self.is_misled = False  # whether a weaker adversary did better than the first lane
+        self.is_misled = False  # whether another lane did better than the first on its own problem
         self.met_budget = False  # whether the last run was ended by its budget
         self.late = [0] * len(lanes)  # the images that fell near the end of each lane's runs
 
@@ -249,12 +250,16 @@ class Schedule:
             order = standings.open_images()
             if not self.run(number, order[:images], budget):
                 return
-            self.is_misled |= lane.weaker_by > 0
+            self.is_misled |= not lane.is_relaxed
             may_deepen = self.met_budget
             for group in doubling_groups(order[images:], 2 * images):
                 if not self.run(number, group, budget):
                     break
-            budget = DEEPENING * budget if may_deepen or self.met_budget else 0
+            if math.isinf(budget):  # a whole run that broke several is worth other random starts
+                if len(order) - len(standings.open_images()) < SEVERAL:
+                    return
+            else:
+                budget = DEEPENING * budget if may_deepen or self.met_budget else 0
 
     def trial_size(self, lane: Lane) -> tuple[int, float]:
         """The images that a lane is first tried on, and the passes for each; none to skip it."""
@@ -267,10 +272,10 @@ class Schedule:
         images = 1 if standings.is_graded else TRIAL_IMAGES
         budget = self.scouting * TRIAL_SHARE * self.first_passes // images
         if lane.weaker_by == 1:
-            return images, max(budget, LEAST_TRIAL)
+            return images, max(budget, LONG_TRIAL if self.is_misled else LEAST_TRIAL)
         if self.is_misled or standings.has_flat_loss():
-            return images, max(budget, LEAST_LABEL_TRIAL)
-        return images // 2, 2 * budget if images > 1 and 2 * budget >= LEAST_LABEL_TRIAL else 0
+            return images, max(budget, LONG_TRIAL)
+        return images // 2, 2 * budget if images > 1 and 2 * budget >= LONG_TRIAL else 0
 
     def run(self, number: int, index: Tensor, budget: float = math.inf, share: float = 1) -> bool:
         """Whether the lane gained notably on these images."""
@@ -313,7 +318,7 @@ class Schedule:
         is_limited = min(self.max_queries, self.max_passes) < math.inf
         if is_limited or standings.is_graded or standings.is_minimal:
             return None
-        is_many = max(self.late) >= max(3, 0.03 * len(standings.lane))
+        is_many = max(self.late) >= max(SEVERAL, 0.03 * len(standings.lane))
         has_survivors = bool((standings.best.met <= 0).any())
         return self.late.index(max(self.late)) if is_many and has_survivors else None
 
@@ -451,7 +456,7 @@ def first_lane_alone(lane: Lane) -> RaceResult:
 
 
 FEWEST = 8  # fewer survivors get the budget of so many, having no others to draw on
-MOST_EFFORT = 3  # times the usual, while images still fall
+MOST_EFFORT = 2.5  # times the usual, while images still fall
 WIDTH = 0.3  # of the softened ReLUs in the first runs
 QUEUED = 8  # the most runs that one image gets in a round
 
@@ -461,14 +466,14 @@ def multistart(
     rows: Rows,
     *,
     estimator: Estimator,
-    effort: int = 110,
-    overtime: float = 1.75,
+    effort: int = 100,
+    overtime: float = 1.5,
     persistence: float = 8.0,
     rivals: int = 9,
 ) -> Iterator[None]:
     """Cheap runs for all images, then ever more runs for those that are nearest to breaking.
 
-    Those get `effort` passes for each survivor, or up to three times as many while images still
+    Those get `effort` passes for each survivor, or up to 2.5 times as many while images still
     fall: the search goes on to `overtime` times the passes of its last break.
     """
     model, images = problem.model, len(rows.index)
@@ -2125,4 +2130,4 @@ def borrowed(seed: int, *networks: Any) -> Iterator[None]:
                 module.training = training
 
 
-# As generated, the lines above had the checksum fad2d6ed9eba5bb2
+# As generated, the lines above had the checksum 0687e9b7e8ffc4db

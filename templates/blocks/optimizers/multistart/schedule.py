@@ -30,7 +30,7 @@ from advgen.templates.blocks.problem import Estimator, Loss, Start
 from advgen.templates.blocks.rows import Rows
 
 FEWEST = 8  # fewer survivors get the budget of so many, having no others to draw on
-MOST_EFFORT = 3  # times the usual, while images still fall
+MOST_EFFORT = 2.5  # times the usual, while images still fall
 WIDTH = 0.3  # of the softened ReLUs in the first runs
 QUEUED = 8  # the most runs that one image gets in a round
 
@@ -103,14 +103,14 @@ def multistart(
     rows: Rows,
     *,
     estimator: Estimator,
-    effort: int = 110,
-    overtime: float = 1.75,
+    effort: int = 100,
+    overtime: float = 1.5,
     persistence: float = 8.0,
     rivals: int = 9,
 ) -> Iterator[None]:
     """Cheap runs for all images, then ever more runs for those that are nearest to breaking.
 
-    Those get `effort` passes for each survivor, or up to three times as many while images still
+    Those get `effort` passes for each survivor, or up to 2.5 times as many while images still
     fall: the search goes on to `overtime` times the passes of its last break.
     """
     model, images = problem.model, len(rows.index)

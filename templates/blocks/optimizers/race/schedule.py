@@ -12,10 +12,11 @@ from advgen.templates.blocks.optimizers.race.standings import RaceResult, Standi
 from advgen.templates.blocks.problem import Loss
 
 TRIAL_IMAGES = 4  # on which a lane of a weaker adversary is tried
-TRIAL_SHARE = 0.03  # of the first lane's passes, for each such trial
+TRIAL_SHARE = 0.02  # of the first lane's passes, for each such trial
 LEAST_TRIAL = 40  # passes for each image
-LEAST_LABEL_TRIAL = 300  # labels take longer to show anything
+LONG_TRIAL = 300  # the same for labels, and for scores once the first lane has been beaten
 DEEPENING = 4  # a lane that yields gets so many times the passes
+SEVERAL = 3  # images
 LATE = 0.8  # of a run
 LONG_RUN = 100  # passes for each survivor
 REPEATS = 2  # of a lane under which images were still falling at the end
@@ -70,7 +71,7 @@ class Schedule:
         self.lanes, self.standings, self.scouting = lanes, standings, scouting
         self.max_queries, self.max_passes = limits
         self.first_passes = 0  # those of the first lane
-        self.is_misled = False  # whether a weaker adversary did better than the first lane
+        self.is_misled = False  # whether another lane did better than the first on its own problem
         self.met_budget = False  # whether the last run was ended by its budget
         self.late = [0] * len(lanes)  # the images that fell near the end of each lane's runs
 
@@ -96,12 +97,16 @@ class Schedule:
             order = standings.open_images()
             if not self.run(number, order[:images], budget):
                 return
-            self.is_misled |= lane.weaker_by > 0
+            self.is_misled |= not lane.is_relaxed
             may_deepen = self.met_budget
             for group in doubling_groups(order[images:], 2 * images):
                 if not self.run(number, group, budget):
                     break
-            budget = DEEPENING * budget if may_deepen or self.met_budget else 0
+            if math.isinf(budget):  # a whole run that broke several is worth other random starts
+                if len(order) - len(standings.open_images()) < SEVERAL:
+                    return
+            else:
+                budget = DEEPENING * budget if may_deepen or self.met_budget else 0
 
     def trial_size(self, lane: Lane) -> tuple[int, float]:
         """The images that a lane is first tried on, and the passes for each; none to skip it."""
@@ -114,10 +119,10 @@ class Schedule:
         images = 1 if standings.is_graded else TRIAL_IMAGES
         budget = self.scouting * TRIAL_SHARE * self.first_passes // images
         if lane.weaker_by == 1:
-            return images, max(budget, LEAST_TRIAL)
+            return images, max(budget, LONG_TRIAL if self.is_misled else LEAST_TRIAL)
         if self.is_misled or standings.has_flat_loss():
-            return images, max(budget, LEAST_LABEL_TRIAL)
-        return images // 2, 2 * budget if images > 1 and 2 * budget >= LEAST_LABEL_TRIAL else 0
+            return images, max(budget, LONG_TRIAL)
+        return images // 2, 2 * budget if images > 1 and 2 * budget >= LONG_TRIAL else 0
 
     def run(self, number: int, index: Tensor, budget: float = math.inf, share: float = 1) -> bool:
         """Whether the lane gained notably on these images."""
@@ -160,7 +165,7 @@ class Schedule:
         is_limited = min(self.max_queries, self.max_passes) < math.inf
         if is_limited or standings.is_graded or standings.is_minimal:
             return None
-        is_many = max(self.late) >= max(3, 0.03 * len(standings.lane))
+        is_many = max(self.late) >= max(SEVERAL, 0.03 * len(standings.lane))
         has_survivors = bool((standings.best.met <= 0).any())
         return self.late.index(max(self.late)) if is_many and has_survivors else None
 
