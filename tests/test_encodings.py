@@ -6,6 +6,7 @@ import pytest
 from knowledge_base import ENTRY, own_catalogue
 from typer.testing import CliRunner
 
+import advgen
 from advgen.cli import app
 
 NAME = "Nightjar-\u03b5\u591c"
@@ -53,3 +54,9 @@ def test_output_for_programs_loses_nothing(catalogue):
 def test_standard_input_is_decoded_like_a_file(encoding):
     result = run_in_cp1252("classify", "-", "--json", stdin=ABSTRACT.encode(encoding))
     assert json.loads(result.stdout_bytes)["evidence"]["scope"] == {"universal": ABSTRACT}
+
+
+def test_generated_source_is_utf_8():
+    source = run_in_cp1252("generate", "sigma-zero").stdout_bytes.decode()
+    assert source == advgen.generate("sigma-zero")
+    assert not source.isascii()

@@ -14,6 +14,7 @@ from advgen.cli.common import (
     ExtensionFiles,
     SpecArgument,
     in_flow,
+    print_file,
     print_json,
     print_table,
     refusing_bad_input,
@@ -85,7 +86,10 @@ def generate(
         ]
         print_table(["role", "block", "why"], rows, stderr=True)
         print_table(["plans, best first", "optimiser", "problem"], outlines, stderr=True)
-    typer.echo(f"Wrote {plan.name} to {out}.\n" if out else source, nl=False)
+    if out:
+        typer.echo(f"Wrote {plan.name} to {out}.")
+    else:
+        print_file(source)
 
 
 def _write_module(path: Path, source: str, force: bool) -> None:
