@@ -23,7 +23,7 @@ from advgen.synthesizer.signatures import INPUTS
 from advgen.synthesizer.source.expressions import layout, literal, prose
 from advgen.synthesizer.source.header import BANNER
 
-EXTENSION = Path(__file__).parents[1] / "examples" / "new_measure" / "runner_up.ttl"
+EXTENSION = Path(__file__).parents[2] / "examples" / "new_measure" / "runner_up.ttl"
 
 
 def blocks_of(spec):

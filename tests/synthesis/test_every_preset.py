@@ -14,7 +14,7 @@ import advgen
 from advgen.synthesizer.plan import best_plan
 from advgen.synthesizer.presets import presets
 
-CONFIG = Path(__file__).parents[1] / "pyproject.toml"
+CONFIG = Path(__file__).parents[2] / "pyproject.toml"
 UNUSUAL = {
     "with_a_map": {"specificity": {"static-target": {"target": [[0, 1], [1, 0]]}}},
     "with_a_list": {"specificity": {"static-target": {"target": list(range(30))}}},

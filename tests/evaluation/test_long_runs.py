@@ -22,7 +22,7 @@ from advgen.evaluation.progress import Progress
 from advgen.evaluation.runs import resume
 
 SPEC = lp("linf", 3 / 255)
-PATHS = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+PATHS = os.pathsep.join(sys.path)
 ENVIRONMENT = os.environ | {"PYTHONPATH": PATHS, "OMP_NUM_THREADS": "1"}
 
 

@@ -19,7 +19,7 @@ from advgen.evaluation.data import Data
 from advgen.evaluation.errors import InputError
 
 SPEC = lp("linf", 4 / 255)
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def victim():

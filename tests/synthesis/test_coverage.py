@@ -183,7 +183,7 @@ def test_a_pairwise_cover_of_blocks_is_admissible_and_beats_chance():
 
 
 def test_the_table_of_presets_in_the_docs_is_fresh():
-    page = (Path(__file__).parents[1] / "docs/attacks.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/attacks.md").read_text("utf-8")
     assert page == with_fresh_table(page), (
         "run python -m advgen.synthesizer.listing docs/attacks.md"
     )
