@@ -12,6 +12,7 @@ import copy
 import io
 import json
 import math
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -272,16 +273,14 @@ def main() -> None:
     cache = json.loads(options.cache.read_text()) if has_cache else {}
 
     def cached(name: str, defence: Defence, attack: Callable, images: int, *more: int) -> Tensor:
-        key = (
-            f"{options.table} {name} {attack.__name__} {x.shape[2]} {eps} {options.first} {images}"
-        )
-        if key not in cache:
+        key = f"{options.table} {name} {attack.__name__} {x.shape[2]} {eps} {options.first}"
+        if len(cache.get(key, ())) < images:
             torch.manual_seed(0)
             found = attack(defence, x[:images], y[:images], eps, *more)
             cache[key] = accuracies(defence, found, y[:images]).tolist()
             if options.cache:
                 options.cache.write_text(json.dumps(cache))
-        return torch.tensor(cache[key])
+        return torch.tensor(cache[key][:images])
 
     rows = []
     for name, build in defences(setting).items():
@@ -302,6 +301,7 @@ def main() -> None:
         shares = [f"{each.mean():.1%}" for each in (clean, by_hand, ours)]
         beside = f"{standard.sum():.3g} / {ours[:few].sum():.3g}"
         claim = "withheld" if result.withheld else "made"
+        print(f"{name} is done", file=sys.stderr)
         rows.append([name, *shares, beside, f"{result.total_passes / count:,.0f}", claim])
     first = f"Left of the first {few}: AutoAttack / advgen"
     print_table(["Defence", "Clean", "Adaptive", "advgen", first, "Passes for each", "Claim"], rows)
