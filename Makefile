@@ -25,10 +25,9 @@ peers: $(VENV)/.installed
 	$(BIN)/pip install -q -e ".[timm,hf]"
 	$(BIN)/pip install -q --no-deps --upgrade --target .peers -r benchmarks/peers.txt
 
-# The tables of docs/benchmarks.md. ADVGEN_DATA names the folder of models and images.
+# The tables of docs/benchmarks.md. ADVGEN_DATA and ADVGEN_ZOO name the models and images.
 benchmarks: peers
 	$(BIN)/python benchmarks/race.py passes
-	$(BIN)/python benchmarks/race.py passes --attack thorough
 	$(BIN)/python benchmarks/race.py hard --attack thorough
 	$(BIN)/python benchmarks/race.py time
 	$(BIN)/python benchmarks/race.py sweep
