@@ -25,13 +25,14 @@ peers: $(VENV)/.installed
 	$(BIN)/pip install -q -e ".[timm,hf]"
 	$(BIN)/pip install -q --no-deps --upgrade --target .peers -r benchmarks/peers.txt
 
-# The tables of docs/benchmarks.md. ADVGEN_DATA and ADVGEN_ZOO name the models and images.
+# The main tables of the docs. ADVGEN_DATA and ADVGEN_ZOO name the models and images.
 benchmarks: peers
 	$(BIN)/python benchmarks/race.py passes
 	$(BIN)/python benchmarks/race.py hard --attack thorough
 	$(BIN)/python benchmarks/race.py time
 	$(BIN)/python benchmarks/race.py sweep
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/defences.py cifar10
 	$(BIN)/python benchmarks/scale.py
 
 $(BIN)/pip:

@@ -384,6 +384,8 @@ class Standings:
     def open_images(self) -> Tensor:
         """Those that are likeliest to yield come first."""
         distance = -self.best.size if self.is_minimal else self.best.loss
+        if self.draws > 1 and not (self.is_graded or self.is_minimal):
+            distance = distance.abs()  # one that falls in nearly all draws has little left to give
         order = distance.argsort(stable=True)
         return order[~self.best.is_settled[order]]
 
@@ -2130,4 +2132,4 @@ def borrowed(seed: int, *networks: Any) -> Iterator[None]:
                 module.training = training
 
 
-# As generated, the lines above had the checksum 0687e9b7e8ffc4db
+# As generated, the lines above had the checksum 47e2ef8904bc5b8d

@@ -29,6 +29,7 @@ REFINEMENT: dict[str, Any] = {
     "start": "warm-start",
     "estimator": "backprop",
 }
+RIVALS = 3  # wrong classes that each get a lane on a random model
 LOCAL_SEARCH: dict[str, Any] = {
     "optimizer": {"random-search": {"proposal": "resumed"}},
     "loss": "margin",
@@ -78,10 +79,13 @@ def _title(plan: Plan) -> str:
 
 
 def _identity(plan: Plan) -> str:
-    """The same blocks make the same lane, whatever their parameters, and whoever's knowledge."""
+    """The same blocks make the same lane, unless they aim at another class."""
     wanted = "target", "objective", "space", "distance"
     problem = [outline(plan.scope.slots[role][0]) for role in wanted]
-    return " ".join([outline(plan.optimizer), *problem, str(plan.provides("transfer"))])
+    place = [choice.values.get("place") for choice in plan.optimizer.walk()]
+    return (
+        f"{outline(plan.optimizer)} {problem} {plan.provides('transfer')} {[*filter(None, place)]}"
+    )
 
 
 class _Candidates:
@@ -103,6 +107,8 @@ class _Candidates:
             )
             for plan in self._fitting(self.threat, blocks=blocks):
                 yield Lane("refinement", plan, resumes=True)
+        if self.is_random and not self.access:
+            yield from self._towards_rivals()
         for plan in self._defaults(self.threat, self.access):
             yield Lane(_title(plan), plan)
         for access in range(self.access + 1, len(ACCESS)):
@@ -153,6 +159,17 @@ class _Candidates:
             for plan in self._defaults(variant, self.access, 1) if names else ():
                 title = f"{_title(plan)} without {' and '.join(names)}"
                 yield Lane(title, plan, is_relaxed=True, drops_ssim="SSIM" in names)
+
+    def _towards_rivals(self) -> Iterator[Lane]:
+        """A mean over draws leads to the likeliest wrong class, which may not be the easiest."""
+        for place in range(1, RIVALS + 1):
+            descent = {"descend": {"steps": 20, "step": 0.5, "anneal": 0.9}}
+            blocks = {
+                "optimizer": [{"towards-rival": {"place": place}}, descent],
+                "estimator": ["averaged", "backprop"],
+            }
+            for plan in self._fitting(self.threat, blocks=blocks):
+                yield Lane(f"towards rival {place}", plan)
 
     def _weaker(self, access: int) -> Iterator[Lane]:
         spec, weaker_by = _knowing(self.threat, ACCESS[access]), access - self.access

@@ -166,3 +166,20 @@ def test_the_run_folder_repeats_the_race_and_holds_its_winner(tmp_path):
     assert winner.stat().st_size < whole.stat().st_size / 1.5
     assert [*result.broken_by] == ["race: multistart"]
     assert result.broken_by.keys() <= result.to_dict()["lanes"].keys()
+
+
+def test_on_a_random_model_each_likely_rival_has_a_lane():
+    """The likeliest wrong class is out of reach, and its gradient leads away from the other."""
+    x, y = torch.full((4, 1, 4, 4), 0.5), torch.zeros(4, dtype=torch.long)
+
+    def model(images):
+        change = (images + 0.02 * torch.randn_like(images) - 0.5).mean((1, 2, 3))
+        return torch.stack([0 * change, -1 - 2 * change, 300 * change - 20], 1)
+
+    for place, succeeds in (1, False), (2, True):
+        optimizer = [{"towards-rival": {"place": place}}, "descend"]
+        module = advgen.load(lp("linf", 0.1, blocks={"optimizer": optimizer}))
+        assert module.attack(model, x, y).success.tolist() == [succeeds] * 4
+    result = advgen.evaluate(lp("linf", 0.1), model, x, y)
+    assert {"race: towards rival 1", "race: towards rival 2"} <= result.lanes.keys()
+    assert result.robust_accuracy == 0

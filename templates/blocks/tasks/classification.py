@@ -1,13 +1,14 @@
 """Classification: one class for each image."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from advgen.templates.blocks.core.targets import among, chosen_classes, given_or_predicted, towards
-from advgen.templates.blocks.losses import own_and_rivals
-from advgen.templates.blocks.problem import Problem
+from advgen.templates.blocks.losses import own_and_rivals, rival_margin
+from advgen.templates.blocks.problem import Optimizer, Problem
 from advgen.templates.blocks.rows import Goal, Rows
 
 ROUNDING = 1e-5  # the relative error of a score that a success has to survive
@@ -44,6 +45,15 @@ def resize_class(problem: Problem, rows: Rows, *, classes: Sequence[int], grow: 
     best = scores[:, list(classes)].max(1)
     runner_up = ~inside & (best.values >= scores.topk(2, 1).values[:, 1])
     return towards(torch.where(runner_up, labels.new_tensor(classes)[best.indices], labels), -sign)
+
+
+def towards_rival(
+    problem: Problem, rows: Rows, *, optimizer: Optimizer, place: int = 1
+) -> Iterator[None]:
+    """Runs an optimiser against one wrong class: the one in this place on the clean image."""
+    _, rivals = own_and_rivals(problem.model.read(rows), rows)
+    rows.rival = rivals.topk(min(int(place), rivals.shape[1] - 1), 1).indices[:, -1]
+    yield from optimizer(replace(problem, loss=rival_margin), rows)
 
 
 def label_met(scores: Tensor, rows: Rows) -> Tensor:

@@ -86,6 +86,8 @@ class Standings:
     def open_images(self) -> Tensor:
         """Those that are likeliest to yield come first."""
         distance = -self.best.size if self.is_minimal else self.best.loss
+        if self.draws > 1 and not (self.is_graded or self.is_minimal):
+            distance = distance.abs()  # one that falls in nearly all draws has little left to give
         order = distance.argsort(stable=True)
         return order[~self.best.is_settled[order]]
 
