@@ -28,7 +28,7 @@ reweighted-walk:
   blocks: {optimizer: reweighted-walk}
 
 corner-walk:
-  title: A walk along the boundary, then the corner of the L1 ball that its normal points to
+  title: A walk along the boundary, then a corner of the L1 ball
   differs: Not a published attack.
   default: 63
   needs: [classification, individual]

@@ -193,12 +193,16 @@ def test_the_budget_holds_in_any_precision(dtype):
 
 
 @pytest.mark.parametrize(
-    ("attack", "access"), [(None, "white-box"), ("pgd", "white-box"), (None, "output-transparent")]
+    ("attack", "budget"),
+    [
+        (None, {"passes": 600}),
+        ("pgd", {"passes": 600}),
+        (None, {"model-knowledge": {"query-limited": {"queries": 600}}}),
+    ],
 )
-def test_a_random_model_is_averaged_and_scored_on_fresh_draws(attack, access):
+def test_a_random_model_is_averaged_and_scored_on_fresh_draws(attack, budget):
     model, x, y = linear(count=100)
     noisy = Wrapped(model, lambda model, x: model(x + 0.1 * torch.randn_like(x)))
-    budget = {"model-knowledge": access, "passes": 600}
     unattacked = advgen.evaluate(lp("linf", 0) | budget, noisy, x, y, attack=attack)
     low, high = unattacked.interval("clean_accuracy")
     assert low < unattacked.robust_accuracy < high < 0.95
